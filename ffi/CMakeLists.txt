@@ -20,7 +20,7 @@ if(NOT EXISTS "${JAXLIB_DIR}/include/xla/ffi/api/ffi.h")
 endif()
 
 add_library(jaxmem_engine MODULE control.cc copies.cc cpu.cc engine.cc handlers.cc heap.cc
-                                 parcels.cc pool.cc registry.cc)
+                                 parcels.cc pool.cc registry.cc spill.cc worker.cc)
 set_target_properties(jaxmem_engine PROPERTIES CXX_VISIBILITY_PRESET hidden SUFFIX ".so")
 target_compile_features(jaxmem_engine PRIVATE cxx_std_17)
 target_compile_definitions(jaxmem_engine PRIVATE JAXMEM_JAXLIB_VERSION="${JAXLIB_VERSION}")

@@ -28,12 +28,28 @@ struct PieceRecord {
   size_t block_offset;
   size_t buffer_offset;
   size_t bytes;
+
+  Piece piece() const { return {*block, block_offset, buffer_offset, bytes}; }
+};
+
+// Followed in memory by `count` transfers. ctypes takes longer over each argument than Python takes
+// to pack them all.
+struct DirectJob {
+  struct Transfer {
+    PieceRecord record;
+    Span buffer;
+  };
+
+  const void* ticket;
+  size_t lane;
+  size_t is_fetch;
+  size_t count;
 };
 
 JAXMEM_EXPORT const char* jaxmem_built_for_jaxlib() { return JAXMEM_JAXLIB_VERSION; }
 
 // Raised whenever a signature here or in the handlers changes. `native.py` has the same number.
-JAXMEM_EXPORT int jaxmem_interface_version() { return 3; }
+JAXMEM_EXPORT int jaxmem_interface_version() { return 4; }
 
 JAXMEM_EXPORT void jaxmem_set_spill_directory(const char* path) { cpu::SetSpillDirectory(path); }
 
@@ -89,11 +105,34 @@ JAXMEM_EXPORT const char* jaxmem_submit(int backend, int ordinal, const void* ti
                                         bool detached, const PieceRecord* pieces, size_t count) {
   return OnDevice(backend, ordinal, [&](Device& device) {
     Job job{lane, detached, {}};
-    for (const PieceRecord* piece = pieces; piece != pieces + count; ++piece) {
-      job.pieces.push_back(
-          {*piece->block, piece->block_offset, piece->buffer_offset, piece->bytes});
-    }
+    for (size_t i = 0; i < count; ++i) job.pieces.push_back(pieces[i].piece());
     device.copies.Submit(ticket, std::move(job));
+  });
+}
+
+// On a CPU, submits and starts a job whose buffers are ready.
+JAXMEM_EXPORT const char* jaxmem_start(int backend, int ordinal, const DirectJob* given) {
+  return OnDevice(backend, ordinal, [&](Device& device) {
+    const auto* transfers = reinterpret_cast<const DirectJob::Transfer*>(given + 1);
+    Job job{given->lane, /*detached=*/true, {}};
+    std::vector<Span> buffers;
+    for (size_t i = 0; i < given->count; ++i) {
+      job.pieces.push_back(transfers[i].record.piece());
+      buffers.push_back(transfers[i].buffer);
+    }
+    device.copies.Submit(given->ticket, std::move(job));
+    cpu::CallStream caller;
+    const Direction direction = given->is_fetch ? Direction::kFetch : Direction::kStore;
+    device.copies.Start(given->ticket, direction, caller, std::move(buffers));
+  });
+}
+
+// On a CPU.
+JAXMEM_EXPORT const char* jaxmem_is_running(int backend, int ordinal, const void* ticket,
+                                            bool* answer) {
+  return OnDevice(backend, ordinal, [&](Device& device) {
+    const EventPtr end = device.copies.End(ticket);
+    *answer = end && !cpu::IsReached(*end);
   });
 }
 

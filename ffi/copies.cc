@@ -63,7 +63,8 @@ void Copies::Start(const void* ticket, Direction direction, Stream& compute,
 void Copies::Join(const void* ticket, Stream& compute, const std::vector<Span>& buffers) {
   std::lock_guard lock(mutex_);
   Entry& entry = Find(ticket);
-  Require(entry.copied && entry.buffers.size() == buffers.size(), "a join has no start");
+  Require(entry.copied && (buffers.empty() || buffers.size() == entry.buffers.size()),
+          "a join has no start");
   try {
     for (size_t i = 0; i < buffers.size(); ++i) {
       Require(buffers[i].bytes == 0 || buffers[i].data == entry.buffers[i].data, kMoved);
@@ -75,10 +76,13 @@ void Copies::Join(const void* ticket, Stream& compute, const std::vector<Span>& 
   }
 }
 
+EventPtr Copies::End(const void* ticket) {
+  std::lock_guard lock(mutex_);
+  return Find(ticket).copied;
+}
+
 void Copies::Await(const void* ticket) {
-  std::unique_lock lock(mutex_);
-  const EventPtr copied = Find(ticket).copied;
-  lock.unlock();
+  const EventPtr copied = End(ticket);
   if (copied) copied->Await();
 }
 

@@ -4,6 +4,8 @@
 // blocks are meant, and on a GPU its handler cannot read an operand. But it can see where an
 // operand lies. So Python files the job under the address of a small array, the ticket, and passes
 // that array to the program.
+//
+// On a CPU, Python may also start a detached job itself, on arrays that are ready.
 #ifndef JAXMEM_FFI_COPIES_H_
 #define JAXMEM_FFI_COPIES_H_
 
@@ -39,8 +41,10 @@ class Copies {
 
   void Submit(const void* ticket, Job job);
   void Start(const void* ticket, Direction direction, Stream& compute, std::vector<Span> buffers);
-  // Makes `compute` wait for a detached job.
+  // Makes `compute` wait for a detached job. `buffers` are the job's, or none.
   void Join(const void* ticket, Stream& compute, const std::vector<Span>& buffers);
+  // The end of the job, or null if it has not started.
+  EventPtr End(const void* ticket);
   // Blocks until the job has ended, if it has started, and throws its error.
   void Await(const void* ticket);
   // Lets go of a job that has ended, or that will never start.

@@ -1,5 +1,4 @@
-// The CPU side: a worker thread for each direction, and arenas that are unlinked files. A file's
-// pages belong to the kernel's cache, which can write them out, and not to the process.
+// The CPU side: its streams are threads (worker.h), and its arenas are files (spill.h).
 #ifndef JAXMEM_FFI_CPU_H_
 #define JAXMEM_FFI_CPU_H_
 
@@ -14,6 +13,8 @@ std::unique_ptr<Platform> MakePlatform();
 
 // Where the next arenas are made.
 void SetSpillDirectory(std::string path);
+
+bool IsReached(const Event& event);
 
 // XLA's CPU runtime has no stream: a handler's operands are ready when it is called, and it makes
 // its consumers wait by finishing late. This stands in for the stream during one call.

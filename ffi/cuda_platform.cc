@@ -162,7 +162,7 @@ class CudaPlatform final : public Platform {
   explicit CudaPlatform(CUcontext context)
       : context_(context), stores_(CreateStream(context)), fetches_(CreateStream(context)) {}
 
-  ArenaPtr Allocate(size_t bytes) override {
+  ArenaPtr Allocate(size_t bytes, Use) override {
     return std::make_shared<PinnedArena>(context_, stores_.handle(), fetches_.handle(), bytes);
   }
   CopyStream& stores() override { return stores_; }

@@ -20,6 +20,7 @@
 //   offload(ticket, xs...) -> token, [xs...]    aliased if the job is detached
 //   reload(ticket, [x])    -> token, xs...      aliased if it fills a part of x
 //   join(ticket, xs...)    -> token, xs...      aliased
+//   blank()                -> xs...             on a CPU: new arrays, not yet filled
 //
 // No handler declares itself compatible with command buffers: a replayed CUDA graph would not
 // advance the engine's counters.
@@ -233,6 +234,12 @@ auto WithSignature(Binding binding) {
 
 JAXMEM_HANDLER(jaxmem_cpu_has_failed, OnCpu<Call::kHasFailed>, ffi::Ffi::Bind())
 JAXMEM_HANDLER(jaxmem_cpu_note_failures, OnCpu<Call::kNoteFailures>, ffi::Ffi::Bind())
+JAXMEM_EXPORT XLA_FFI_Error* jaxmem_cpu_blank(XLA_FFI_CallFrame* frame) {
+  auto leave = [](ffi::RemainingRets) { return ffi::Error::Success(); };
+  static auto* handler = ffi::Ffi::Bind().RemainingRets().To(leave).release();
+  return handler->Call(frame);
+}
+
 JAXMEM_HANDLERS(store_start, Call::kStoreStart)
 JAXMEM_HANDLERS(store_done, Call::kStoreDone)
 JAXMEM_HANDLERS(fetch_start, Call::kFetchStart)

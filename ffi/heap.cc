@@ -38,10 +38,10 @@ Heap::Chunk& Heap::Grow(size_t bytes) {
   size_t size = std::max(bytes, wanted / bytes * bytes);
   ArenaPtr arena;
   try {
-    arena = platform_.Allocate(size);
+    arena = platform_.Allocate(size, Use::kBlocks);
   } catch (const std::runtime_error&) {
     if (size == bytes) throw;
-    arena = platform_.Allocate(size = bytes);
+    arena = platform_.Allocate(size = bytes, Use::kBlocks);
   }
   usage_.Grow(size);
   return chunks_.emplace_back(Chunk{std::move(arena), size, {{0, size}}});

@@ -40,7 +40,7 @@ void Pool::Grow(size_t bytes) {
   // The new arena can serve whoever used the smaller ones, so the pool holds the largest need of
   // all steps and not their sum.
   FreeBelow(bytes);
-  idle_.push_back(Lease{platform_.Allocate(bytes), bytes, 0, nullptr});
+  idle_.push_back(Lease{platform_.Allocate(bytes, Use::kSteps), bytes, 0, nullptr});
   usage_.Grow(bytes);
 }
 

@@ -49,11 +49,14 @@ class CopyStream : public Stream {
   virtual void Drain() = 0;
 };
 
+// What an arena is for: a step's slots, or the heap's blocks.
+enum class Use { kSteps, kBlocks };
+
 // What one device offers. Steps have a stream for each direction, so that the two overlap.
 class Platform {
  public:
   virtual ~Platform() = default;
-  virtual ArenaPtr Allocate(size_t bytes) = 0;
+  virtual ArenaPtr Allocate(size_t bytes, Use use) = 0;
   virtual CopyStream& stores() = 0;
   virtual CopyStream& fetches() = 0;
   virtual std::unique_ptr<CopyStream> NewStream() = 0;

@@ -17,7 +17,7 @@ namespace {
 struct Test {
   const char* name;
   std::function<void(Backend)> run;
-  bool cuda_only;
+  std::optional<Backend> only;
 };
 
 std::vector<Test>& Tests() {
@@ -90,8 +90,8 @@ bool Throws(const std::string& part, const std::function<void()>& call) {
   return false;
 }
 
-bool Register(const char* name, std::function<void(Backend)> test, bool cuda_only) {
-  Tests().push_back({name, std::move(test), cuda_only});
+bool Register(const char* name, std::function<void(Backend)> test, std::optional<Backend> only) {
+  Tests().push_back({name, std::move(test), only});
   return true;
 }
 
@@ -132,7 +132,7 @@ int main(int argc, char** argv) {
   cpu::SetSpillDirectory(argv[2]);
   for (Backend backend : {Backend::kCuda, Backend::kCpu}) {
     for (const Test& test : Tests()) {
-      if (test.cuda_only && backend != Backend::kCuda) continue;
+      if (test.only && backend != test.only) continue;
       running = std::string(test.name) + (backend == Backend::kCpu ? " on CPU" : " on CUDA");
       const int broken = fake_cuda::BrokenRules();
       test.run(backend);

@@ -4,6 +4,7 @@
 
 #include <array>
 #include <functional>
+#include <optional>
 #include <string>
 
 #include "../registry.h"
@@ -16,13 +17,14 @@ namespace jaxmem::test {
 // Whether `call` throws an error whose text has `part` in it.
 bool Throws(const std::string& part, const std::function<void()>& call);
 
-bool Register(const char* name, std::function<void(Backend)> test, bool cuda_only);
-#define JAXMEM_TEST(name, cuda_only)                         \
-  void name(Backend);                                        \
-  const bool name##Known = Register(#name, name, cuda_only); \
+bool Register(const char* name, std::function<void(Backend)> test, std::optional<Backend> only);
+#define JAXMEM_TEST(name, only)                         \
+  void name(Backend);                                   \
+  const bool name##Known = Register(#name, name, only); \
   void name([[maybe_unused]] Backend backend)
-#define TEST(name) JAXMEM_TEST(name, false)
-#define CUDA_TEST(name) JAXMEM_TEST(name, true)
+#define TEST(name) JAXMEM_TEST(name, std::nullopt)
+#define CUDA_TEST(name) JAXMEM_TEST(name, Backend::kCuda)
+#define CPU_TEST(name) JAXMEM_TEST(name, Backend::kCpu)
 
 // A device with nothing in its pool.
 std::unique_ptr<Device> NewDevice(Backend backend, int ordinal = 0);

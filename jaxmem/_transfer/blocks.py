@@ -10,13 +10,13 @@ if TYPE_CHECKING:
     from jaxmem._transfer.flights import Flight
 
 
-class Block:
+class Block(native.Owner):
     def __init__(self, device: Any, nbytes: int) -> None:
         self.device, self.nbytes = device, nbytes
         self.last_write: Flight | None = None
         self.last_copy: Flight | None = None
         try:
-            self.handle = native.allocate(device, nbytes, owner=self)
+            self.handle = self._allocate(device, nbytes)
         except OSError as error:
             remedy = "Set JAXMEM_SPILL_DIR to a folder with room, or drop"
             raise OSError(

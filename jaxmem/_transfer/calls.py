@@ -109,3 +109,8 @@ copy_p = core.Primitive("jaxmem_copy")
 copy_p.multiple_results = True
 copy_p.def_abstract_eval(lambda ticket, *arrays, call, results, aliased: [ticket, *results])
 mlir.register_lowering(copy_p, _lower_copy)
+
+blank_p = core.Primitive("jaxmem_blank")
+blank_p.multiple_results = True
+blank_p.def_abstract_eval(lambda *, results: results)
+mlir.register_lowering(blank_p, lambda ctx, *, results: jax.ffi.ffi_lowering("jaxmem_blank")(ctx))

@@ -51,19 +51,24 @@ _new_lanes = itertools.count()
 _unsettled: set["Flight"] = set()
 
 
+def unsettled() -> set["Flight"]:
+    return _unsettled.copy()
+
+
 def finish_all(device: Any) -> None:
     """Waits until the jobs launched so far on `device` have let go of their memory."""
-    for flight in _unsettled.copy():
+    for flight in unsettled():
         if flight._device == device:
             flight.finish()
 
 
 def _take_ticket(device: Any) -> _Ticket:
-    with contextlib.suppress(IndexError):
+    try:
         while (ticket := _idle_tickets[device].pop()).array.is_deleted():
             pass  # Some people free memory by deleting all of `jax.live_arrays()`.
-        return ticket
-    return _Ticket(device)
+    except IndexError:
+        return _Ticket(device)
+    return ticket
 
 
 class Lane:
@@ -80,7 +85,9 @@ class Lane:
 
     def finish(self) -> None:
         """Waits until the jobs launched so far have let go of their memory."""
-        self.tidier.submit(lambda: None).result()
+        for flight in unsettled():
+            if flight._lane == self.number:
+                flight.finish()
 
     def store(
         self,
@@ -92,7 +99,7 @@ class Lane:
     ) -> "Flight":
         device = pieces[0].block.device
         program = programs.offload(device, kinds, detached, arrays[0].committed)
-        with _interrupts_deferred():
+        with interrupts_deferred():
             flight = Flight(pieces, detached)
             flight.launch(self, program, arrays)
             for piece in pieces:
@@ -103,7 +110,7 @@ class Lane:
         self, pieces: Sequence[Piece], program: Program, into: Sequence[Any], *, detached: bool
     ) -> tuple["Flight", list[Any]]:
         """If `detached`, the arrays must pass through the flight's `join` before they are used."""
-        with _interrupts_deferred():
+        with interrupts_deferred():
             flight = Flight(pieces, detached)
             return flight, flight.launch(self, program, into)
 
@@ -112,6 +119,7 @@ class Flight:
     def __init__(self, pieces: Sequence[Piece], detached: bool) -> None:
         self._device, self._pieces, self._detached = pieces[0].block.device, pieces, detached
         self._ticket = _take_ticket(self._device)
+        self._lane: int | None = None
         self._token: Any = None
         self._kept: Sequence[Any] = ()
         self._error: str | None = None
@@ -128,23 +136,34 @@ class Flight:
         except Exception:
             self.settle()
             raise
-        self._kept = results if self._detached else ()
-        _unsettled.add(self)
-        for block in blocks:
-            block.last_copy = self
+        self._register(lane, results if self._detached else ())
         try:
             lane.tidier.submit(self.settle)
         except RuntimeError:  # Python is exiting, and starts no more work on threads.
             self.settle()
         return results
 
+    def _register(self, lane: Lane, kept: Sequence[Any]) -> None:
+        self._lane, self._kept = lane.number, kept
+        _unsettled.add(self)
+        for piece in self._pieces:
+            piece.block.last_copy = self
+
+    def end_token(self) -> Any:
+        """What a program waits for before it reads what this wrote. None if it need not wait."""
+        return self._token
+
+    def has_succeeded(self) -> bool:
+        return self._settled and self._error is None
+
     def _after(self, blocks: Sequence[Block]) -> Any:
         """A token for the earlier copies of these blocks. It fails if their contents are bad."""
-        earlier = {flight for block in blocks for flight in (block.last_write, block.last_copy)}
-        tokens = [token for flight in earlier if flight and (token := flight._token) is not None]
-        for flight in {block.last_write for block in blocks}:
-            if flight is not None:
-                flight._raise_error()
+        writes = {block.last_write for block in blocks if block.last_write}
+        reads = {block.last_copy for block in blocks if block.last_copy} - writes
+        found = [*(flight.end_token() for flight in writes), *(flight._token for flight in reads)]
+        tokens = [token for token in found if token is not None]
+        for flight in writes:
+            flight._raise_error()
         token = tokens.pop() if tokens else self._ticket.array
         for other in tokens:
             (token,) = programs.both(self._device)(token, other)
@@ -154,9 +173,10 @@ class Flight:
         """Makes a detached fetch's arrays safe to use, without blocking."""
         if self._detached and not self._arrived:
             program = programs.in_place("join", self._device, kinds, committed)
-            with _interrupts_deferred(), self._joining:
+            with interrupts_deferred(), self._joining:
                 if not self._arrived:
-                    self._token, *joined = program(self._ticket.array, self._token, *arrays)
+                    after = self._ticket.array if self._token is None else self._token
+                    self._token, *joined = program(self._ticket.array, after, *arrays)
                     arrays[:] = joined
                     self._detached, self._kept = False, ()
                     return arrays
@@ -179,21 +199,23 @@ class Flight:
         self.settle()
 
     def settle(self) -> None:
-        """Waits for the copy, then lets go of all that it used."""
+        """Waits for the copy, then lets go of all that it used. After a Ctrl-C, call it again."""
         with self._settling:
             if self._settled:
                 return
-            self._wait_for_program()
-            try:
-                native.wait_for(self._device, self._ticket.address)
-            except OSError as error:
-                self._error = self._error or f"jaxmem's copy engine: {error}."
-            with self._joining:
-                self._arrived = True
+            if not self._arrived:
+                self._wait_for_program()
+                try:
+                    native.wait_for(self._device, self._ticket.address)
+                except OSError as error:
+                    self._error = self._error or f"jaxmem's copy engine: {error}."
+                with self._joining:
+                    self._arrived = True
             self._wait_for_program()  # A join may have been launched meanwhile.
-            self._settled, self._token, self._pieces, self._kept = True, None, (), ()
+            self._token, self._pieces, self._kept = None, (), ()
             native.forget(self._device, self._ticket.address)
             _unsettled.discard(self)
+            self._settled = True
             _idle_tickets[self._device].append(self._ticket)
 
     def _wait_for_program(self) -> None:
@@ -209,7 +231,7 @@ class Flight:
 
 
 @contextlib.contextmanager
-def _interrupts_deferred() -> Iterator[None]:
+def interrupts_deferred() -> Iterator[None]:
     """A Ctrl-C just after a launch would drop the arrays that the copy is writing to."""
     is_main = threading.current_thread() is threading.main_thread()
     if not is_main or not callable(handler := signal.getsignal(signal.SIGINT)):

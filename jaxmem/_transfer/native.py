@@ -5,9 +5,10 @@ import ctypes
 import functools
 import importlib.metadata
 import itertools
+import operator
 import os
-import weakref
-from collections.abc import Sequence
+import struct
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +21,12 @@ from jaxmem._transfer import spill
 
 _IN_STEP = ("store_start", "store_done", "fetch_start", "fetch_done")
 CALLS = (*_IN_STEP, *(f"parcel_{call}" for call in _IN_STEP), "offload", "reload", "join")
-_CPU_CALLS = ("has_failed", "note_failures")
+_CPU_CALLS = ("has_failed", "note_failures", "blank")
 _FILE = "libjaxmem_engine.so"
 _BACKENDS = {"cpu": 0, "cuda": 1}  # As in ffi/registry.h.
 _XLA_PLATFORMS = {"cpu": "cpu", "cuda": "CUDA"}
 
-_INTERFACE_VERSION = 3  # As in ffi/control.cc, like the signatures below.
+_INTERFACE_VERSION = 4  # As in ffi/control.cc, like the signatures below.
 _SIZE, _POINTER = ctypes.c_size_t, ctypes.c_void_p
 _AFTER_DEVICE: dict[str, tuple[Any, ...]] = {
     "reserve": (_SIZE, _SIZE),
@@ -37,6 +38,8 @@ _AFTER_DEVICE: dict[str, tuple[Any, ...]] = {
     "allocate": (_SIZE, _POINTER),
     "read": (_POINTER, _POINTER, _SIZE),
     "submit": (_POINTER, _SIZE, ctypes.c_bool, _POINTER, _SIZE),
+    "start": (ctypes.c_char_p,),
+    "is_running": (_POINTER, _POINTER),
     "await": (_POINTER,),
     "forget": (_POINTER,),
 }
@@ -90,6 +93,7 @@ def _library() -> ctypes.CDLL:
         function = getattr(library, f"jaxmem_{name}")
         function.argtypes = (ctypes.c_int, ctypes.c_int, *arguments)
         function.restype = ctypes.c_char_p
+    library.jaxmem_free.argtypes, library.jaxmem_free.restype = (_POINTER,), None
     return library
 
 
@@ -107,17 +111,26 @@ def register(platform: str) -> None:
         )
 
 
-def _call(name: str, device: Any, *args: Any) -> None:
+@functools.cache
+def _place(device: Any) -> tuple[int, int]:
     # The number that XLA gives a handler. On a CPU it counts the devices of all processes.
     ordinal = device.id if device.platform == "cpu" else device.local_hardware_id
-    function = getattr(_library(), f"jaxmem_{name}")
-    if reason := function(_BACKENDS[platform_of(device)], ordinal, *args):
+    return _BACKENDS[platform_of(device)], ordinal
+
+
+def _call(name: str, device: Any, *args: Any) -> None:
+    if reason := getattr(_library(), f"jaxmem_{name}")(*_place(device), *args):
         raise OSError(reason.decode(errors="replace"))
+
+
+@functools.lru_cache(1)
+def _set_spill_directory(path: str) -> None:
+    _library().jaxmem_set_spill_directory(os.fsencode(path))
 
 
 def _choose_spill_directory(device: Any) -> None:
     if device.platform == "cpu":
-        _library().jaxmem_set_spill_directory(os.fsencode(spill.directory()))
+        _set_spill_directory(spill.directory())
 
 
 def reserve(device: Any, nbytes: int, count: int = 1) -> None:
@@ -157,13 +170,19 @@ def pool_stats(device: Any) -> PoolStats:
     return stats
 
 
-def allocate(device: Any, nbytes: int, owner: object) -> int:
-    """A block of the pool, which is given back when `owner` dies."""
-    _choose_spill_directory(device)
-    block = ctypes.c_void_p()
-    _call("allocate", device, nbytes, ctypes.byref(block))
-    weakref.finalize(owner, _library().jaxmem_free, block).atexit = False
-    return block.value or 0
+class Owner:
+    """Holds a block of the pool, and gives it back when it is dropped."""
+
+    _free: Callable[[], Any] = int  # Does nothing.
+    # This runs no Python code, in which a Ctrl-C would be lost, and the block with it.
+    __del__ = property(operator.attrgetter("_free"))
+
+    def _allocate(self, device: Any, nbytes: int) -> int:
+        _choose_spill_directory(device)
+        block = ctypes.c_void_p()
+        self._free = functools.partial(_library().jaxmem_free, block)
+        _call("allocate", device, nbytes, ctypes.byref(block))
+        return block.value or 0
 
 
 def read(device: Any, block: int, target: np.ndarray) -> None:
@@ -174,6 +193,20 @@ def submit(device: Any, ticket: int, lane: int, detached: bool, pieces: Sequence
     """Files a job under the address `ticket`. See `ffi/copies.h`."""
     fields = (_SIZE * (4 * len(pieces)))(*itertools.chain.from_iterable(pieces))
     _call("submit", device, ticket, lane, detached, fields, len(pieces))
+
+
+def start(device: Any, ticket: int, lane: int, is_fetch: bool, fields: Sequence[int]) -> None:
+    """On a CPU, files and starts a job. `fields` has each piece, its buffer and that one's size."""
+    head = ticket, lane, is_fetch, len(fields) // 6
+    _call("start", device, struct.pack(f"{4 + len(fields)}N", *head, *fields))
+
+
+def is_running(device: Any, ticket: int) -> bool:
+    """On a CPU. False for a job that was never filed."""
+    answer = ctypes.c_bool()
+    with contextlib.suppress(OSError):
+        _call("is_running", device, ticket, ctypes.byref(answer))
+    return answer.value
 
 
 def wait_for(device: Any, ticket: int) -> None:

@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from jax.sharding import make_single_device_sharding
 
-from jaxmem._transfer.calls import copy_p
+from jaxmem._transfer.calls import blank_p, copy_p
 
 Program = Callable[..., list[Any]]
 
@@ -93,9 +93,13 @@ def _compile(
             for shape, dtype, weak_type in (_TOKEN, _TOKEN, *kinds)
         ]
         jitted = jax.jit(jaxmem_copy, donate_argnums=tuple(donated), keep_unused=True)
-        compiled = jitted.trace(*operands).lower().compile()
+        return _callable(jitted.trace(*operands).lower().compile())
 
+
+def _callable(compiled: Any) -> Program:
     def program(*arrays: Any) -> list[Any]:
+        if not jax.config.jax_disable_jit:
+            return compiled(*arrays)
         with jax.disable_jit(False):
             return compiled(*arrays)
 
@@ -138,6 +142,18 @@ def reload(device: Any, kinds: tuple[Kind, ...], detached: bool, committed: bool
         return [token, *map(_pack, arrays, kinds)]
 
     return _compile(device, body, (), waits=not detached, committed=committed)
+
+
+@functools.lru_cache(_CACHED)
+def blank(device: Any, kinds: tuple[Kind, ...], committed: bool) -> Program:
+    """On a CPU, gives new arrays and writes nothing to them. It has neither ticket nor token."""
+
+    def jaxmem_blank() -> list[Any]:
+        return blank_p.bind(results=tuple(kind.copied for kind in kinds))
+
+    sharding = make_single_device_sharding(device) if committed else None
+    with neutral_context(device), jax.enable_x64(True):
+        return _callable(jax.jit(jaxmem_blank, out_shardings=sharding).trace().lower().compile())
 
 
 @functools.lru_cache(_CACHED)

@@ -8,12 +8,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxmem._transfer import programs, streams
+from jaxmem._transfer import direct, programs, streams
 from jaxmem._transfer.flights import Lane, Piece
+from jaxmem._transfer.forms import device_of, in_host_memory
 from jaxmem._transfer.host_array import HostArray, consume, contents
 from jaxmem._transfer.programs import Kind
 from jaxmem._transfer.streams import Copy, CopyStream, Task, XlaCopy
-from jaxmem._transfer.trees import device_of, in_host_memory, require_concrete
+from jaxmem._transfer.trees import require_concrete
 
 
 def copy_range(
@@ -114,7 +115,9 @@ def _to_pool(
 ) -> HostArray:
     if not _is_plain(src, device_of(dst)):
         src, start = _cut(src, start, size, device_of(dst), lane, copies), 0
-    copies.append(lane.store(_piece(dst, at, start, size), [src], (_kind(src),), detached=False))
+    pieces, kind = _piece(dst, at, start, size), _kind(src)
+    flight = direct.store(lane, pieces, [src]) if kind.can_detach else None
+    copies.append(flight or lane.store(pieces, [src], (kind,), detached=False))
     return consume(dst)
 
 

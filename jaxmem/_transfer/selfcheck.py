@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxmem._transfer import flights, native, programs
+from jaxmem._transfer import direct, flights, native, programs
 from jaxmem._transfer.barrier import barrier
 from jaxmem._transfer.blocks import Block
 from jaxmem._transfer.calls import new_ticket
@@ -49,7 +49,9 @@ def fault(device: Any, present: bool, /) -> str | None:
         if present:
             with programs.neutral_context(device):
                 _round_trip(device)
-                _round_trip_of_arrays(device)
+                _round_trip_of_arrays(device, directly=False)
+                if direct.is_offered(device):
+                    _round_trip_of_arrays(device, directly=True)
             native.trim(device)
     except (native.EngineUnavailable, jax.errors.JaxRuntimeError) as error:
         warnings.warn(
@@ -98,15 +100,21 @@ def _round_trip(device: Any) -> None:
         raise native.EngineUnavailable("a round trip changed the values")
 
 
-def _round_trip_of_arrays(device: Any) -> None:
+def _round_trip_of_arrays(device: Any, *, directly: bool) -> None:
     """As `jaxmem.transfer` makes it."""
-    row = np.arange(_WIDTH, dtype=np.int32)
+    row = np.arange(_WIDTH, dtype=np.int32) + directly  # A block may still hold the last trip's.
     kinds, lane = (programs.Kind(row.shape, row.dtype),), flights.Lane()
     with _needing_space(device):
         pieces = [flights.Piece.whole(Block(device, row.nbytes))]
-    stored = lane.store(pieces, [jax.device_put(row)], kinds, detached=device.platform != "cpu")
-    program = programs.reload(device, kinds, True, False)
-    fetched, arrays = lane.fetch(pieces, program, (), detached=True)
+    sources = [jax.device_put(row).block_until_ready()]
+    if directly and (stored := direct.store(lane, pieces, sources)):
+        stored.wait()
+    else:
+        stored = lane.store(pieces, sources, kinds, detached=device.platform != "cpu")
+    started = direct.fetch(lane, pieces, kinds, False) if directly else None
+    fetched, arrays = started or lane.fetch(
+        pieces, programs.reload(device, kinds, True, False), (), detached=True
+    )
     (result,) = fetched.join(arrays, kinds, False)
     stored.wait()
     fetched.wait()

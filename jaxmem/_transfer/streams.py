@@ -78,7 +78,7 @@ class Task(Generic[T]):
         Raises:
           jax.errors.JaxRuntimeError: the copy failed, or the computation of its source did.
         """
-        for copy in (*self._earlier, *self._copies):
+        for copy in (*self._earlier, *self._copies[1:]):  # All end before any raises.
             copy.finish()
         for copy in self._copies:
             copy.wait()
@@ -121,7 +121,7 @@ class Queue:
     _charges: list[tuple[weakref.ref[Any], int]] = dataclasses.field(default_factory=list)
 
     def task(self, value: Callable[[], T], copies: Sequence[Copy]) -> Task[T]:
-        earlier = tuple(copy for copy in self._pending if not copy.done())
+        earlier = [copy for copy in self._pending if not copy.done()]
         self._pending = (*earlier, *copies)
         return Task(value, copies, earlier)
 

@@ -1,35 +1,21 @@
 """`offload` and `reload`."""
 
-import collections
+import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
+from jax.experimental.layout import Format, Layout
 
-from jaxmem._transfer import programs, selfcheck, streams
+from jaxmem._transfer import direct, programs, selfcheck, streams
 from jaxmem._transfer.blocks import Block
-from jaxmem._transfer.flights import Piece
-from jaxmem._transfer.host_array import Form, HostArray, contents
+from jaxmem._transfer.flights import Flight, Lane, Piece
+from jaxmem._transfer.forms import Batch, Form, device_of, form_of
+from jaxmem._transfer.host_array import HostArray, contents
+from jaxmem._transfer.programs import Kind
 from jaxmem._transfer.streams import Copy, CopyStream, Task, XlaCopy
 
-_HOST_KINDS = ("pinned_host", "unpinned_host")
-
-
-class _Batch(NamedTuple):
-    """What the arrays that share one program have in common."""
-
-    device: Any
-    committed: bool
-    can_detach: bool
-
-
-def in_host_memory(array: jax.Array) -> bool:
-    return array.sharding.memory_kind in _HOST_KINDS
-
-
-def device_of(array: Any) -> Any:
-    (device,) = array.sharding.device_set
-    return device
+_Members = tuple[list[Piece], list[Any], list[Kind]]
 
 
 def require_concrete(leaf: Any, name: str) -> None:
@@ -44,15 +30,33 @@ def require_concrete(leaf: Any, name: str) -> None:
         raise ValueError(f"{name} has been deleted or donated.")
 
 
-def _flatten(tree: Any, stream: CopyStream | None) -> tuple[list[Any], Any, streams.Queue]:
-    leaves, structure = jax.tree.flatten(tree)
-    arrays = [leaf for leaf in leaves if isinstance(leaf, jax.Array | HostArray)]
-    if any(isinstance(leaf, jax.core.Tracer) or leaf.is_deleted() for leaf in arrays):
-        for path, leaf in jax.tree.leaves_with_path(tree):
+def _flatten(
+    tree: Any, stream: CopyStream | None
+) -> tuple[list[Any], Any, dict[int, Form], streams.Queue]:
+    """The leaves, their structure, the forms of the arrays by position, and the queue to use."""
+    leaves, structure = jax.tree_util.tree_flatten(tree)
+    forms, device = {}, None
+    for at, leaf in enumerate(leaves):
+        is_offloaded = isinstance(leaf, HostArray)
+        if not (is_offloaded or isinstance(leaf, jax.Array)):
+            continue
+        if isinstance(leaf, jax.core.Tracer) or leaf.is_deleted():
+            path, _ = jax.tree.leaves_with_path(tree)[at]
             require_concrete(leaf, f"tree{jax.tree_util.keystr(path)}")
-    devices = next(filter(None, (leaf.sharding.addressable_devices for leaf in arrays)), ())
-    device = min(devices, key=lambda device: device.id, default=None)
-    return leaves, structure, streams.queue_of(stream, device)
+        form = forms[at] = contents(leaf)[0] if is_offloaded else form_of(leaf)
+        device = device or form.first_device
+    return leaves, structure, forms, streams.queue_of(stream, device)
+
+
+def _enlist(
+    batches: dict[Batch, _Members], batch: Batch, block: Block, item: Any, kind: Kind
+) -> None:
+    if batch not in batches:
+        batches[batch] = [], [], []
+    pieces, items, kinds = batches[batch]
+    pieces.append(Piece.whole(block))
+    items.append(item)
+    kinds.append(kind)
 
 
 def _has_room_for_a_second(device: Any, nbytes: int) -> bool:
@@ -81,39 +85,51 @@ def offload(tree: Any, *, stream: CopyStream | None = None) -> Task[Any]:
       MemoryError: the stream's `host_budget` would be exceeded. Nothing was copied.
       OSError: there is no room in the spill folder or in pinned memory. Nothing was copied.
     """
-    leaves, structure, queue = _flatten(tree, stream)
-    by_engine: dict[int, tuple[Form, list[Any]]] = {}
-    by_xla: dict[int, int] = {}
-    for at, leaf in enumerate(leaves):
-        if isinstance(leaf, jax.Array) and not in_host_memory(leaf):
-            form, parts = Form.split(leaf)
-            if all(map(selfcheck.engine_works, leaf.sharding.addressable_devices)):
-                by_engine[at] = form, parts
-            else:
-                by_xla[at] = form.part_bytes * len(parts)
+    leaves, structure, forms, queue = _flatten(tree, stream)
+    by_engine: list[int] = []
+    by_xla: list[int] = []
+    nbytes = 0
+    for at, form in forms.items():
+        if not (form.in_host_memory or isinstance(leaves[at], HostArray)):
+            (by_engine if all(map(selfcheck.engine_works, form.devices)) else by_xla).append(at)
+            nbytes += form.part_bytes * len(form.devices)
 
     with queue.lock:
-        in_pool = sum(form.part_bytes * len(parts) for form, parts in by_engine.values())
-        queue.require_room(in_pool + sum(by_xla.values()))
-        batches = collections.defaultdict(list)
-        for at, (form, parts) in by_engine.items():
-            blocks = [Block(device_of(part), form.part_bytes) for part in parts]
-            leaves[at] = HostArray(leaves[at], form, blocks)
-            for part, block in zip(parts, blocks, strict=True):
-                batch = _Batch(block.device, form.committed, form.part.can_detach)
-                batches[batch].append((Piece.whole(block), part, form.part))
+        queue.require_room(nbytes)
+        batches: dict[Batch, _Members] = {}
+        for at in by_engine:
+            form, blocks = forms[at], []
+            for part, batch in zip(form.split(leaves[at]), form.batches, strict=True):
+                blocks.append(Block(batch.device, form.part_bytes))
+                _enlist(batches, batch, blocks[-1], part, form.part)
+            leaves[at] = HostArray(form, blocks)
         copies: list[Copy] = []
         for batch, members in batches.items():
-            pieces, arrays, kinds = zip(*members, strict=True)
-            nbytes = sum(piece.nbytes for piece in pieces)
-            detached = batch.can_detach and _has_room_for_a_second(batch.device, nbytes)
-            copies.append(queue.lane.store(pieces, arrays, kinds, detached=detached))
-            for piece in pieces:
+            copies.append(_store(queue.lane, batch, members))
+            for piece in members[0]:
                 queue.charge(piece.block, piece.nbytes)
-        copies += _put(leaves, list(by_xla), "pinned_host")
-        for at, nbytes in by_xla.items():
-            queue.charge(leaves[at], nbytes)
-        return queue.task(lambda: structure.unflatten(leaves), copies)
+        copies += _put(leaves, by_xla, "pinned_host")
+        for at in by_xla:
+            queue.charge(leaves[at], forms[at].part_bytes * len(forms[at].devices))
+        return queue.task(functools.partial(structure.unflatten, leaves), copies)
+
+
+def _store(lane: Lane, batch: Batch, members: _Members) -> Flight:
+    pieces, arrays, kinds = members
+    if batch.can_detach and (flight := direct.store(lane, pieces, arrays)):
+        return flight
+    nbytes = sum(piece.nbytes for piece in pieces)
+    detached = batch.can_detach and _has_room_for_a_second(batch.device, nbytes)
+    return lane.store(pieces, list(map(_row_major, arrays)), tuple(kinds), detached=detached)
+
+
+def _row_major(array: Any) -> Any:
+    """A block is in that order, and a program takes no other."""
+    order = tuple(range(array.ndim))
+    if array.ndim < 2 or array.format.layout.major_to_minor == order:
+        return array
+    with programs.neutral_context(device_of(array)):
+        return jax.device_put(array, Format(Layout(order), array.sharding))
 
 
 def reload(tree: Any, *, stream: CopyStream | None = None) -> Task[Any]:
@@ -129,35 +145,44 @@ def reload(tree: Any, *, stream: CopyStream | None = None) -> Task[Any]:
     Returns:
       A task whose value is the same tree, each array with the type and sharding that it had.
     """
-    leaves, structure, queue = _flatten(tree, stream)
-    forms, batches = {}, collections.defaultdict(list)
-    for at, leaf in enumerate(leaves):
-        if isinstance(leaf, HostArray):
-            forms[at], blocks = contents(leaf)
+    leaves, structure, forms, queue = _flatten(tree, stream)
+    batches: dict[Batch, _Members] = {}
+    by_engine, by_xla = [], []
+    for at, form in forms.items():
+        if isinstance(leaves[at], HostArray):
+            for block, batch in zip(contents(leaves[at])[1], form.batches, strict=True):
+                _enlist(batches, batch, block, at, form.part)
             leaves[at] = None
-            for block in blocks:
-                batch = _Batch(block.device, forms[at].committed, forms[at].part.can_detach)
-                batches[batch].append((Piece.whole(block), at, forms[at].part))
-    by_xla = [at for at, x in enumerate(leaves) if isinstance(x, jax.Array) and in_host_memory(x)]
+            by_engine.append(at)
+        elif form.in_host_memory:
+            by_xla.append(at)
     fetches: list[tuple[Any, ...]] = []
 
     def value() -> Any:
-        parts = collections.defaultdict(list)
+        parts: dict[int, list[Any]] = {at: [] for at in by_engine}
         for flight, arrays, positions, kinds, committed in fetches:
             for at, array in zip(positions, flight.join(arrays, kinds, committed), strict=True):
                 parts[at].append(array)
-        for at, form in forms.items():
-            leaves[at] = form.assemble(parts[at])
+        for at, found in parts.items():
+            leaves[at] = forms[at].assemble(found)
         return structure.unflatten(leaves)
 
     with queue.lock:
-        for (device, committed, detached), members in batches.items():
-            pieces, positions, kinds = zip(*members, strict=True)
-            program = programs.reload(device, kinds, detached, committed)
-            flight, arrays = queue.lane.fetch(pieces, program, (), detached=detached)
-            fetches.append((flight, arrays, positions, kinds, committed))
-        copies: list[Copy] = [flight for flight, *_ in fetches]
+        copies: list[Copy] = []
+        for batch, (pieces, positions, kinds) in batches.items():
+            flight, arrays = _fetch(queue.lane, batch, pieces, tuple(kinds))
+            fetches.append((flight, arrays, positions, tuple(kinds), batch.committed))
+            copies.append(flight)
         return queue.task(value, copies + _put(leaves, by_xla, "device"))
+
+
+def _fetch(
+    lane: Lane, batch: Batch, pieces: list[Piece], kinds: tuple[Kind, ...]
+) -> tuple[Flight, list[Any]]:
+    if batch.can_detach and (started := direct.fetch(lane, pieces, kinds, batch.committed)):
+        return started
+    program = programs.reload(batch.device, kinds, batch.can_detach, batch.committed)
+    return lane.fetch(pieces, program, (), detached=batch.can_detach)
 
 
 def _put(leaves: list[Any], positions: Sequence[int], memory_kind: str) -> list[Copy]:

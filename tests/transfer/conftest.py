@@ -2,12 +2,14 @@ import jax
 import pytest
 
 from jaxmem import transfer
-from jaxmem._transfer import selfcheck, spill, trees
+from jaxmem._transfer import direct, selfcheck, spill, trees
 from tests.transfer.helpers import empty_pool
 
 
-@pytest.fixture(params=["engine", "engine as on a GPU", "device_put"])
+@pytest.fixture(params=["engine", "engine through programs", "engine as on a GPU", "device_put"])
 def route(request, monkeypatch):
+    if request.param != "engine":
+        monkeypatch.setattr(direct, "is_offered", lambda device: False)
     if request.param == "device_put":
         monkeypatch.setattr(selfcheck, "fault", lambda device, present: "the test says so")
     elif request.param == "engine as on a GPU":

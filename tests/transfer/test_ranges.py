@@ -54,6 +54,18 @@ def test_offsets_count_elements(source, target, dtype):
     assert np.asarray(result).tobytes() == expected.tobytes()
 
 
+def test_ranges_at_any_offset_of_a_large_array():
+    rng, length = np.random.default_rng(0), 1_500_001
+    values, expected = (rng.integers(256, size=length, dtype=np.uint8) for _ in range(2))
+    src, dst = jnp.array(values), transfer.offload(jnp.array(expected)).value
+    for _ in range(20):
+        size = rng.integers(length)
+        start, at = rng.integers(length - size, size=2)
+        dst = transfer.copy_range(src, dst, src_offset=start, dst_offset=at, size=size).wait()
+        expected[at : at + size] = values[start : start + size]
+        assert np.array_equal(dst, expected)
+
+
 @pytest.mark.parametrize("place", ["device", "pool"])
 def test_an_array_can_be_copied_onto_itself(place):
     x = PLACES[place](np.arange(8, dtype=np.int32))

@@ -108,7 +108,7 @@ def test_without_a_driver_the_library_loads_and_says_what_is_missing():
     try:
         ctypes.CDLL("libcuda.so.1")
     except OSError:
-        card = types.SimpleNamespace(platform="cuda", local_hardware_id=0)
+        card = type("Card", (), {"platform": "cuda", "local_hardware_id": 0})
         with pytest.raises(OSError, match=r"cannot load the CUDA driver|built without CUDA"):
             native.reserve(card, 1)
     else:

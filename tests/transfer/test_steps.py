@@ -147,16 +147,18 @@ def test_no_callback_sees_the_values_of_a_sharded_step_whose_copy_failed(spill_f
 @needs_proc
 def test_nothing_grows_over_2000_steps(spill_folder):
     def census():
+        for array in jax.live_arrays():  # The mark of a step's end is ready after its results.
+            with contextlib.suppress(jax.errors.JaxRuntimeError):
+                array.block_until_ready()
+        assert transfer.pool_stats().in_use_bytes == 0
         pages = int(Path("/proc/self/statm").read_text().split()[1])
         counts = [len(os.listdir(f"/proc/self/{name}")) for name in ("task", "fd")]
         sizes = [os.fstat(descriptor).st_size for descriptor in spill_files(spill_folder)]
         return pages * os.sysconf("SC_PAGESIZE"), len(jax.live_arrays()), *counts, sum(sizes)
 
     train(fitted_update(), 200).block_until_ready()
-    transfer.pool_stats()
     resident, *counts = census()
     train(fitted_update(), 2000).block_until_ready()
-    assert transfer.pool_stats().in_use_bytes == 0
     resident_after, *counts_after = census()
     assert resident_after - resident < 2 << 20
     assert all(np.less_equal(counts_after, counts))

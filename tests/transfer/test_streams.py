@@ -1,7 +1,13 @@
 """Tasks, their order, the pool and its failures."""
 
 import concurrent.futures
+import contextlib
+import gc
+import itertools
+import signal
+import sys
 import threading
+import time
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +15,7 @@ import numpy as np
 import pytest
 
 from jaxmem import transfer
-from jaxmem._transfer import stats
+from jaxmem._transfer import flights, stats
 from tests.transfer.helpers import (
     broken,
     disk_with_room_for,
@@ -132,8 +138,67 @@ def test_many_arrays_and_streams_take_few_files_and_threads(spill_folder):
     x = jnp.zeros(4096)
     saved = [transfer.offload(x, stream=transfer.CopyStream()).wait() for _ in range(300)]
     assert transfer.pool_stats().in_use_bytes == len(saved) * x.nbytes
-    assert len(spill_files(spill_folder)) <= 4
+    assert len(spill_files(spill_folder)) <= 8
     assert threading.active_count() < 50
+
+
+def test_a_copy_that_no_one_waits_for_lets_go_of_its_memory(spill_folder):
+    x = jnp.zeros(MIB).block_until_ready()
+    transfer.offload(x)
+    deadline = time.monotonic() + 60
+    while transfer.pool_stats().in_use_bytes:
+        assert time.monotonic() < deadline
+        time.sleep(0.001)
+    address = x.unsafe_buffer_pointer()
+    assert jax.jit(lambda x: x + 1, donate_argnums=0)(x).unsafe_buffer_pointer() == address
+
+
+@contextlib.contextmanager
+def ctrl_c_after(calls):
+    """Sends the signal at one of the points where Python looks for signals."""
+    points = itertools.count()
+
+    def count(frame, event, _):
+        is_ours = frame.f_globals["__name__"].startswith("jaxmem.")
+        if is_ours and event in ("call", "c_return") and next(points) == calls:
+            signal.raise_signal(signal.SIGINT)
+
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    sys.setprofile(count)
+    try:
+        yield
+    finally:
+        sys.setprofile(None)
+        signal.signal(signal.SIGINT, handler)
+
+
+# Python reports a signal that comes while it closes a generator, and goes on.
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("route", ["engine", "engine through programs"], indirect=True)
+def test_ctrl_c_at_any_point_of_a_copy_leaves_nothing_behind(spill_folder, route):
+    x = jnp.arange(1000).block_until_ready()
+    transfer.reload(transfer.offload(x).wait()).wait()
+    interrupted = 0
+    for calls in itertools.takewhile(lambda calls: calls < interrupted + 20, itertools.count()):
+        try:
+            with ctrl_c_after(calls):
+                back = transfer.reload(transfer.offload(x).wait()).wait()
+            assert np.array_equal(back, x)
+        except KeyboardInterrupt:
+            interrupted += 1
+    stats.settle(jax.devices()[0])
+    gc.collect()
+    assert interrupted > 100
+    assert not flights.unsettled()
+    assert transfer.pool_stats().in_use_bytes == 0
+
+
+def test_a_large_source_is_donated_in_place_even_in_mid_copy():
+    increment = jax.jit(lambda x: x + 1, donate_argnums=0)
+    x = increment(jnp.zeros(17 * MIB)).block_until_ready()
+    address, task = x.unsafe_buffer_pointer(), transfer.offload(x)
+    assert increment(x).unsafe_buffer_pointer() == address
+    assert (np.asarray(task.value) == 1).all()
 
 
 def test_host_budget_bounds_a_stream(route):
@@ -160,14 +225,20 @@ def test_a_full_disk_is_an_error_and_keeps_nothing(spill_folder):
 
 
 @needs_proc
-@pytest.mark.parametrize("failing", ["write", "read"])
-def test_an_io_error_is_never_a_wrong_value(spill_folder, failing):
-    x = jnp.arange(1000)
+@pytest.mark.parametrize("route", ["engine", "engine through programs"], indirect=True)
+@pytest.mark.parametrize(
+    ("failing", "file"), [("write", 0), ("write", 1), ("read", 0), ("read", 1)]
+)
+def test_an_io_error_is_never_a_wrong_value(spill_folder, route, failing, file):
+    x = jnp.arange(MIB).block_until_ready()
     transfer.offload(x).wait()
-    (descriptor,) = spill_files(spill_folder)
+    descriptor = spill_files(spill_folder)[file]
     for use in (transfer.Task.wait, lambda task: np.asarray(task.value + 1)):
         with broken(descriptor, failing):
             with pytest.raises(jax.errors.JaxRuntimeError, match=f"cannot {failing} the spill"):
                 use(transfer.reload(transfer.offload(x).value))
+            stats.settle(jax.devices()[0])
+            with pytest.raises(jax.errors.JaxRuntimeError, match=f"cannot {failing} the spill"):
+                use(transfer.reload(transfer.offload(x).wait()))
             stats.settle(jax.devices()[0])
     np.testing.assert_array_equal(transfer.reload(transfer.offload(x).value).value, x)

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.layout import Format, Layout
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -22,12 +23,23 @@ def round_trip(tree):
 
 def test_every_bit_of_every_dtype_survives(route):
     originals = [random_bits(dtype, shape) for dtype in DTYPES for shape in [(3, 171), (), (0, 2)]]
-    saved = transfer.offload(jax.device_put(originals)).value
+    saved = transfer.offload(jax.block_until_ready(jax.device_put(originals))).wait()
     back = transfer.reload(saved).value
     for original, *copies in zip(originals, saved, back, strict=True):
         for each in copies:
             assert (each.shape, each.dtype) == (original.shape, original.dtype)
             assert np.asarray(each).tobytes() == original.tobytes()
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_an_array_in_another_layout_is_never_scrambled(route, dtype):
+    values = np.arange(12).reshape(3, 4).astype(dtype)
+    columns = Format(Layout((1, 0)), jnp.zeros(1).sharding)
+    x = jax.device_put(values, columns).block_until_ready()
+    assert x.format.layout.major_to_minor == (1, 0)
+    saved = transfer.offload(x).wait()
+    assert np.array_equal(saved, values)
+    assert np.array_equal(transfer.reload(saved).wait(), values)
 
 
 def test_64_bit_arrays_stay_so_outside_their_setting(route):
@@ -107,20 +119,21 @@ def test_offloading_twice_and_reloading_twice_change_nothing(route):
 
 
 @pytest.mark.parametrize("fate", ["kept", "dropped", "deleted", "donated"])
-def test_the_source_may_meet_any_fate_while_it_is_copied(route, fate):
-    expected = np.arange(1 << 21, dtype=np.int32)
+@pytest.mark.parametrize("dtype", [jnp.int32, jnp.bfloat16])
+def test_the_source_may_meet_any_fate_while_it_is_copied(route, fate, dtype):
+    expected = np.arange(1 << 21, dtype=np.int32).astype(dtype)
     overwrite = jax.jit(lambda x: x * 0 - 1, donate_argnums=0)
     for _ in range(3):
-        source = jnp.arange(1 << 21, dtype=jnp.int32)
+        source = jnp.arange(1 << 21, dtype=jnp.int32).astype(dtype).block_until_ready()
         task = transfer.offload(source)
         if fate == "kept":
-            np.testing.assert_array_equal(source, expected)
+            assert np.array_equal(source, expected)
         elif fate == "deleted":
             source.delete()
         elif fate == "donated":
             overwrite(source)
         del source
-        jnp.full(1 << 21, -1, jnp.int32)  # Takes the source's memory, if it is free.
+        jnp.full(1 << 21, -1, dtype)  # Takes the source's memory, if it is free.
         assert np.array_equal(task.wait(), expected)
 
 
