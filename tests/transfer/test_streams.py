@@ -179,7 +179,9 @@ def test_ctrl_c_at_any_point_of_a_copy_leaves_nothing_behind(spill_folder, route
     x = jnp.arange(1000).block_until_ready()
     transfer.reload(transfer.offload(x).wait()).wait()
     interrupted = 0
-    for calls in itertools.takewhile(lambda calls: calls < interrupted + 20, itertools.count()):
+    for calls in itertools.count():
+        if calls > interrupted + 20:
+            break
         try:
             with ctrl_c_after(calls):
                 back = transfer.reload(transfer.offload(x).wait()).wait()
