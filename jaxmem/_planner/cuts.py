@@ -5,6 +5,8 @@ at a high price nothing is saved, and recomputing everything at once brings all 
 leanest seeds also hold on to the narrow places of the forward pass, which bound what comes back.
 """
 
+from collections.abc import Iterator
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +20,7 @@ _SOURCE, _SINK = 0, 1
 _INFINITE = 2**30  # SciPy's capacities have 32 bits.
 _TOTAL_TIME = 2**26
 _CUTS = 14
+_ONE_LAYER = 300  # In ops, at most.
 
 Choice = NDArray[np.bool_]
 """For each op, whether it is recomputed."""
@@ -33,10 +36,12 @@ class Seed(NamedTuple):
 
 def seeds(graph: Graph) -> list[Seed]:
     """Distinct choices, from recomputing nothing to saving almost nothing."""
-    network = _Network(graph)
+    network = _Network(graph, set(_outlasting(graph)))
     found = [np.zeros(len(graph.ops), bool)]
     if network.waiting:
         found += _trade_offs(network)
+        if len(graph.ops) <= _ONE_LAYER:  # With no long stream to rebuild, either may be better.
+            found += _trade_offs(_Network(graph, set()))
         found += [network.cut(price, anchors) for price, anchors in _segmentings(graph, network)]
     distinct = {choice.tobytes(): choice for choice in found}.values()
     return [Seed(choice, *network.costs(choice)) for choice in distinct]
@@ -45,7 +50,8 @@ def seeds(graph: Graph) -> list[Seed]:
 class _Network:
     """A value is on the source's side if a later phase needs it, and an op if it is recomputed."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, written: set[int]) -> None:
+        """`written` has values that reach memory, though no heavy op touches them."""
         self.graph = graph
         ops, producer = graph.ops, graph.producer
         self.waiting: set[int] = set()
@@ -63,7 +69,7 @@ class _Network:
         self.candidates = np.array([op.repeatable and op.phase < last_phase for op in ops], bool)
         # An op that only a later phase reads is moved there, not repeated.
         read_early = self.last_read.keys() | graph.outputs
-        seconds, touches = _fused_costs(graph)
+        seconds, touches = _fused_costs(graph, written)
         self.seconds = seconds * [not read_early.isdisjoint(op.outputs) for op in ops]
 
         first_value = 2 + len(ops)
@@ -131,7 +137,7 @@ def _trade_offs(network: _Network) -> list[Choice]:
     return found
 
 
-def _fused_costs(graph: Graph) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
+def _fused_costs(graph: Graph, written: set[int]) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
     """What it takes to rerun each op, and how often a value is read or written for being saved.
 
     An elementwise op melts into its readers, and then its result never reaches memory. So running
@@ -139,7 +145,7 @@ def _fused_costs(graph: Graph) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
     """
     ops = graph.ops
     stored = [set(op.inputs + op.outputs) for op in ops if op.kind == Kind.HEAVY]
-    solid = set(graph.inputs).union(*stored)
+    solid = set(graph.inputs).union(*stored, written)
     seconds = np.zeros(len(ops))
     for at, op in enumerate(ops):
         traffic = sum(graph.sizes[value] for value in op.outputs) * graph.byte_seconds
@@ -148,6 +154,21 @@ def _fused_costs(graph: Graph) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
         else:
             seconds[at] = op.least_seconds + 2 * traffic * (not solid.isdisjoint(op.outputs))
     return seconds, np.array([2 - (value in solid) for value in range(len(graph.sizes))], int)
+
+
+def _outlasting(graph: Graph) -> Iterator[int]:
+    """The values that wait through a heavy op of their own phase, as a residual stream does.
+
+    Its additions would look free to rerun. But the last layer then rebuilds the stream from the
+    first, in memory, while all of the terms are still there.
+    """
+    ops, producer = graph.ops, graph.producer
+    stretch = list(accumulate([op.kind == Kind.HEAVY for op in ops], initial=0))
+    for at, op in enumerate(ops):
+        for value in op.inputs:
+            made = producer.get(value, at)
+            if stretch[made] < stretch[at] and ops[made].phase == op.phase:
+                yield value
 
 
 def _segmentings(graph: Graph, network: _Network) -> list[tuple[float, tuple[int, ...]]]:

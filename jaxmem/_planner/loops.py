@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 LEVELS = 7
 _UNLIMITED = 2**62
+_STEP_DOWN = 1.1
 _WORTH_A_SPLIT = 0.99  # Each range is compiled apart, so a split has to gain this much time.
 
 P = TypeVar("P", bound=PairPlan | NestPlan)
@@ -99,6 +100,7 @@ class PairSearch(InnerSearch[PairPlan]):
     def _splits(self, fitting: Range, budget: int) -> Iterator[PairPlan]:
         """Plans whose last iterations save more than the others, since they are needed first."""
         wholes = [plan.ranges[0] for plan in self.levels if not plan.ranges[0].chunk]
+        wholes += self._between(fitting)
         for lean in (fitting, *wholes, *(plan.ranges[0] for plan in self._chunked(budget))):
             for fast in wholes:
                 if lean.chunk or (
@@ -106,6 +108,16 @@ class PairSearch(InnerSearch[PairPlan]):
                     and fast.body.seconds < lean.body.seconds
                 ):
                     yield from self._split(lean, fast, budget)
+
+    def _between(self, lean: Range) -> Iterator[Range]:
+        """Bodies that save more than `lean`, from the fastest down. The levels may skip them."""
+        body = self.levels[-1].ranges[0].body
+        for _ in range(LEVELS):
+            less = int(body.peak / _STEP_DOWN)
+            if less <= lean.body.peak:
+                return
+            body = self._body.best(less, repeat=self.trips, thorough=False)
+            yield Range(self.trips, body)
 
     def _split(self, lean: Range, fast: Range, budget: int) -> Iterator[PairPlan]:
         """The split with the fewest lean iterations that fits, if there is one."""

@@ -24,6 +24,7 @@ from jaxmem._planner.timeline import Timeline, measure
 _USUAL_EFFORT, _MOST_EFFORT = 20_000, 40_000
 _FEWEST_TRIES, _USUAL_TRIES, _MOST_TRIES = 4, 30, 1500
 _REFINED_LOOPS = 3
+_OFFERS = 3
 _FEW_OPS = 16
 _UPHILL = 0.15
 
@@ -201,8 +202,17 @@ class _Descent:
             )
             for used in dict.fromkeys(fullest):
                 allowance = current.peak + (self.budget - int(used)) // self.repeat
-                plan = loops[index].best(max(allowance, 0), thorough=True)
-                self.consider(self.choice, (*self.inner[:index], plan, *self.inner[index + 1 :]))
+                self._offer(index, allowance)
+
+    def _offer(self, index: int, allowance: int) -> None:
+        """A loop's bundle may grow by more than its peak, and then the allowance was too high."""
+        for _ in range(_OFFERS):
+            plan = self.search.loops[index].best(max(allowance, 0), thorough=True)
+            inner = *self.inner[:index], plan, *self.inner[index + 1 :]
+            excess = self.consider(self.choice, inner)[1]
+            if not excess or self.score[1] or plan.peak > allowance:
+                return
+            allowance = plan.peak - math.ceil(excess / self.repeat)
 
     def _splices(self) -> Iterator[Callable[[], None]]:
         """Moves that treat the early and the late layers by different seeds."""

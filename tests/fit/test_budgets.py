@@ -165,6 +165,14 @@ def test_a_long_scan_nests_only_as_many_steps_as_the_budget_demands():
     assert_close(fitted(*args), jax.jit(step)(*args))
 
 
+def test_just_below_the_peak_of_saved_dots_a_long_scan_reruns_few_of_them():
+    model = GRU()
+    step, args = gradient(model), jax.eval_shape(lambda: (model.init(), model.data()))
+    dots = functools.partial(jax.checkpoint, policy=jax.checkpoint_policies.dots_saveable)
+    fitted = jaxmem.fit(step, peak(hand_jit(gradient(model, dots)), *args) * 9 // 10, offload=False)
+    assert matmul_flops(fitted, *args) < 1.1 * matmul_flops(jax.jit(step), *args)
+
+
 def test_a_mask_that_jax_lifts_out_of_a_scan_is_not_held_at_full_size():
     def loss(weights, x):
         mask = jnp.arange(x.shape[1]) % 3 > 0

@@ -96,7 +96,7 @@ def test_a_cut_is_the_optimum_of_its_integer_program(seed):
         integrality=np.ones(80),
         bounds=(0, 1),
     )
-    choice = cuts._Network(graph).cut(price)[:40]
+    choice = cuts._Network(graph, set()).cut(price)[:40]
     read = needed.union(*(op.inputs for op, chosen in zip(forward, choice, strict=True) if chosen))
     saved = sum(sizes[v - 1] for v in read - {0} if not choice[v - 1])
     assert seconds[choice].sum() + price * saved == pytest.approx(exact.fun, rel=1e-4)
