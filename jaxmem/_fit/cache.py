@@ -26,9 +26,10 @@ def directory() -> Path | None:
     return Path(os.path.expanduser(setting)) if setting and jax.process_count() == 1 else None
 
 
-def versions() -> dict[str, str]:
+def versions(*, tuned: bool) -> dict[str, str]:
+    """A new release may find a better plan. What tuning measured stays, under the first's key."""
     try:
-        ours = importlib.metadata.version("jaxmem")
+        ours = "0.1.0" if tuned else importlib.metadata.version("jaxmem")
     except importlib.metadata.PackageNotFoundError:
         ours = "not installed"
     flags = os.environ.get("XLA_FLAGS", "")

@@ -73,7 +73,7 @@ class Planned:
         rough = self.budget and (self.budget if request.budget else float(f"{self.budget:.2g}"))
         key = [
             stored.made_for(problem, request),
-            cache.versions(),
+            cache.versions(tuned=tuned),
             [rough, request.budget == "min", request.recompute, request.offload],
             [request.host_budget, repr(request.target), problem.likely_devices[0].device_kind],
             [info.donated for info in jax.tree.leaves(problem.traced.args_info)],

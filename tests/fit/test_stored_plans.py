@@ -178,6 +178,7 @@ def test_tuning_changes_neither_the_state_nor_the_effects_and_is_remembered(cach
     assert jaxmem.Plan.load(next(cache.glob("tuned-*"))).peak_bytes <= 3 * BUDGET // 2
 
     forbid_search(monkeypatch)
+    monkeypatch.setattr("importlib.metadata.version", lambda name: "a later release")
     later = jaxmem.fit(step, 3 * BUDGET // 2, **options)
     assert_close(train(later), result)
     assert later.tuning_status().searches == ()
