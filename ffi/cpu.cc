@@ -9,9 +9,11 @@
 namespace jaxmem::cpu {
 namespace {
 
-// Waking a thread takes about as long as copying 256 KiB, and arrays tend to come in bursts. A
-// step's streams never look out, since the step needs the cores.
-constexpr std::chrono::microseconds kPatience{200};
+// Waking a thread takes about as long as copying 256 KiB. A step makes smaller copies itself, and
+// its streams never look out for work, since it needs the cores.
+constexpr Worker::Habits kInSteps{{}, size_t{256} << 10};
+// Arrays tend to come in bursts, and their caller must not be held up by a tree of small ones.
+constexpr Worker::Habits kForArrays{std::chrono::microseconds{200}, 0};
 
 std::mutex directory_mutex;
 std::string& SpillDirectory() {
@@ -28,11 +30,11 @@ class CpuPlatform final : public Platform {
   }
   CopyStream& stores() override { return stores_; }
   CopyStream& fetches() override { return fetches_; }
-  std::unique_ptr<CopyStream> NewStream() override { return std::make_unique<Worker>(kPatience); }
+  std::unique_ptr<CopyStream> NewStream() override { return std::make_unique<Worker>(kForArrays); }
 
  private:
-  Worker stores_;
-  Worker fetches_;
+  Worker stores_{kInSteps};
+  Worker fetches_{kInSteps};
 };
 
 }  // namespace

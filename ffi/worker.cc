@@ -55,8 +55,7 @@ void WorkerEvent::Block() {
   changed_.wait(lock, [&] { return IsReached(); });
 }
 
-Worker::Worker(std::chrono::microseconds patience)
-    : patience_(patience), thread_([this] { Work(); }) {}
+Worker::Worker(Habits habits) : habits_(habits), thread_([this] { Work(); }) {}
 
 Worker::~Worker() {
   Queue({[this](size_t) { is_closing_ = true; }});
@@ -73,7 +72,7 @@ void Worker::Store(const void* source, const ArenaPtr& arena, size_t offset, siz
   auto write = [=](size_t part) { spill->WritePart(source, offset, bytes, part); };
   const size_t parts = spill->Parts(offset, bytes);
   if (bytes < kWorthAThread) {
-    Queue({write, /*is_copy=*/true, parts});
+    Queue({write, /*is_copy=*/true, parts}, bytes < habits_.worth_waking);
     return;
   }
   Queue({[=](size_t) {
@@ -89,20 +88,29 @@ void Worker::Store(const void* source, const ArenaPtr& arena, size_t offset, siz
 void Worker::Fetch(void* target, const ArenaPtr& arena, size_t offset, size_t bytes) {
   auto spill = std::static_pointer_cast<Spill>(arena);
   auto read = [=](size_t part) { spill->ReadPart(target, offset, bytes, part); };
-  Queue({read, /*is_copy=*/true, spill->Parts(offset, bytes)});
+  Queue({read, /*is_copy=*/true, spill->Parts(offset, bytes)}, bytes < habits_.worth_waking);
 }
 
 std::shared_ptr<WorkerEvent> Worker::Mark(bool takes_error) {
   auto event = std::make_shared<WorkerEvent>();
   event->worker_ = this;
-  event->jobs_before_ = Queue({[this, event, takes_error](size_t) {
+  auto reach = [this, event, takes_error](size_t) {
     event->Reach(takes_error ? std::exchange(error_, "") : "");
-  }});
+  };
+  event->jobs_before_ = Queue({reach}, /*is_short=*/true);  // It has no callbacks yet.
   return event;
 }
 
-size_t Worker::Queue(Job job) {
+size_t Worker::Queue(Job job, bool is_short) {
   std::lock_guard lock(mutex_);
+  if (is_short && jobs_.empty()) {
+    try {
+      for (size_t part = 0; part < job.parts; ++part) job.run(part);
+    } catch (const std::exception& failure) {
+      error_ = failure.what();
+    }
+    return jobs_ended_;
+  }
   jobs_.push_back(std::move(job));
   if (jobs_.size() == 1) Changed();
   return jobs_ended_ + jobs_.size() - 1;
@@ -117,7 +125,7 @@ void Worker::Help(const WorkerEvent& event) {
   Lock lock(mutex_);
   while (jobs_ended_ < event.jobs_before_) Advance(lock, /*is_helper=*/true);
   lock.unlock();
-  LookOut(patience_, [&] { return event.IsReached(); });
+  LookOut(habits_.patience, [&] { return event.IsReached(); });
 }
 
 void Worker::Advance(Lock& lock, bool is_helper) {
@@ -125,7 +133,7 @@ void Worker::Advance(Lock& lock, bool is_helper) {
   if (!job || job->taken_first + job->taken_last == job->parts || (is_helper && !job->is_copy)) {
     auto has_changed = [&, seen = changes_.load()] { return changes_ != seen; };
     lock.unlock();
-    if (!LookOut(patience_, [&] { return has_changed() && lock.try_lock(); })) lock.lock();
+    if (!LookOut(habits_.patience, [&] { return has_changed() && lock.try_lock(); })) lock.lock();
     return changed_.wait(lock, has_changed);
   }
   // From opposite ends, so that each tends to meet the bytes that its core's cache holds.
@@ -137,7 +145,7 @@ void Worker::Advance(Lock& lock, bool is_helper) {
   } catch (const std::exception& failure) {
     error = failure.what();
   }
-  if (!LookOut(patience_, [&] { return lock.try_lock(); })) lock.lock();
+  if (!LookOut(habits_.patience, [&] { return lock.try_lock(); })) lock.lock();
   if (!error.empty()) error_ = std::move(error);
   if (++job->ended < job->parts) return;
   jobs_.pop_front();

@@ -46,8 +46,14 @@ class WorkerEvent final : public Event {
 // A thread that copies to and from a `Spill`.
 class Worker final : public CopyStream {
  public:
-  // With nothing to do, its thread or a helper looks out for work for `patience` before it sleeps.
-  explicit Worker(std::chrono::microseconds patience = {});
+  struct Habits {
+    // With nothing to do, its thread or a helper looks out for work this long before it sleeps.
+    std::chrono::microseconds patience;
+    // While it is idle, whoever queues a copy of fewer bytes than this makes it on the spot.
+    size_t worth_waking;
+  };
+
+  explicit Worker(Habits habits);
   ~Worker() override;
 
   // An event carries the error of the copies since the event before it.
@@ -71,15 +77,15 @@ class Worker final : public CopyStream {
   using Lock = std::unique_lock<std::mutex>;
 
   std::shared_ptr<WorkerEvent> Mark(bool takes_error);
-  // Returns how many jobs were queued before it.
-  size_t Queue(Job job);
+  // Returns how many jobs were queued before it. If none waits, a short job is run on the spot.
+  size_t Queue(Job job, bool is_short = false);
   void Work();
   void Help(const WorkerEvent& event);
   // Runs a part of the first job, or else waits until the queue has changed.
   void Advance(Lock& lock, bool is_helper);
   void Changed();
 
-  const std::chrono::microseconds patience_;
+  const Habits habits_;
   std::mutex mutex_;
   std::condition_variable changed_;
   std::atomic<size_t> changes_ = 0;

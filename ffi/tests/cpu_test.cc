@@ -1,4 +1,4 @@
-// What only the CPU side does: stripes, and callers who help with a copy.
+// What only the CPU side does: stripes, and callers who make a copy or help with it.
 #include "../cpu.h"
 
 #include <algorithm>
@@ -63,6 +63,28 @@ CPU_TEST(HelpersKeepAStreamsOrder) {
   work(1);
   second.join();
   third.join();
+}
+
+CPU_TEST(ASmallCopyOfAStepDoesNotOvertakeALargeOne) {
+  const auto platform = cpu::MakePlatform();
+  auto work = [&](uint64_t thread) {
+    const size_t size = 4 * kStripeWords;
+    const ArenaPtr arena = platform->Allocate(size * kWord, Use::kSteps);
+    for (uint64_t round = 0; round < 6; ++round) {
+      const Words large = Counting(size, 0), small = Counting(8, (thread * 8 + round) << 32);
+      Words found(small.size());
+      const size_t end = (size - small.size()) * kWord;
+      if (round % 2) platform->stores().Store(large.data(), arena, 0, size * kWord);
+      platform->stores().Store(small.data(), arena, end, small.size() * kWord);
+      platform->fetches().Wait(platform->stores().Record());
+      platform->fetches().Fetch(found.data(), arena, end, found.size() * kWord);
+      platform->fetches().Record()->Await();
+      EXPECT(found == small);
+    }
+  };
+  std::thread second(work, 2);
+  work(1);
+  second.join();
 }
 
 }  // namespace
