@@ -98,7 +98,7 @@ def _compile(
 
 def _callable(compiled: Any) -> Program:
     def program(*arrays: Any) -> list[Any]:
-        if not jax.config.jax_disable_jit:
+        if not jax.config.jax_disable_jit:  # type: ignore[attr-defined, unused-ignore]
             return compiled(*arrays)
         with jax.disable_jit(False):
             return compiled(*arrays)
