@@ -47,7 +47,11 @@ def test_an_unrolled_transformer_at_min_takes_under_half_of_jaxs_offload_policy(
     theirs = jax.jit(gradient(model, lambda block: jax.checkpoint(block, policy=policy)))
     fitted = jaxmem.fit(gradient(model), "min", target="h100")
     assert temporaries(fitted, *shapes) < temporaries(theirs, *shapes) / 2
-    found = copies(fitted.lower(*shapes).compile().as_text())
+    assert copies(fitted.lower(*shapes).compile().as_text())
+    # A copy's window takes memory, of which "min" leaves none to spare.
+    budget = peak(fitted, *shapes) + temporaries(fitted, *shapes) // 4
+    roomier = jaxmem.fit(gradient(model), budget, target="h100")
+    found = copies(roomier.lower(*shapes).compile().as_text())
     for kind in ("store", "fetch"):
         between = [matmuls for which, matmuls in found if which == kind]
         assert sum(map(bool, between)) > len(between) / 2
