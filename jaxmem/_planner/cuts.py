@@ -36,11 +36,13 @@ class Seed(NamedTuple):
 
 def seeds(graph: Graph) -> list[Seed]:
     """Distinct choices, from recomputing nothing to saving almost nothing."""
-    network = _Network(graph, set(_outlasting(graph)))
+    written = set(_outlasting(graph))
+    network = _Network(graph, written)
     found = [np.zeros(len(graph.ops), bool)]
     if network.waiting:
         found += _trade_offs(network)
-        if len(graph.ops) <= _ONE_LAYER:  # With no long stream to rebuild, either may be better.
+        # With no long stream to rebuild, either pricing may be better.
+        if written and len(graph.ops) <= _ONE_LAYER:
             found += _trade_offs(_Network(graph, set()))
         found += [network.cut(price, anchors) for price, anchors in _segmentings(graph, network)]
     distinct = {choice.tobytes(): choice for choice in found}.values()

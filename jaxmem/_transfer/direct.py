@@ -70,6 +70,8 @@ def _start(
 
 
 def _suits(pieces: Sequence[Piece]) -> bool:
+    if not is_offered(pieces[0].block.device):
+        return False
     for block, _, _, _ in pieces:
         write, copy = block.last_write, block.last_copy
         if write is not None and not write.has_succeeded():
@@ -77,7 +79,7 @@ def _suits(pieces: Sequence[Piece]) -> bool:
         # The engine orders a block's copies once they have started, which a program may not have.
         if not (copy is None or isinstance(copy, _DirectFlight) or copy.has_succeeded()):
             return False
-    return is_offered(block.device)
+    return True
 
 
 def _hold(array: Any) -> memoryview | np.ndarray | None:
