@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from itertools import repeat
 from typing import Any
 
 import jax
@@ -51,6 +52,15 @@ def scan_counts(eqn: core.JaxprEqn) -> tuple[int, int]:
     body, _ = open_jaxpr(eqn.params["jaxpr"])
     carries = unstacked(eqn.outvars, body.outvars)
     return unstacked(eqn.invars, body.invars) - carries, carries
+
+
+def avals_and_shardings(leaves: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    """Of the plain arrays. The sharding is None for any other leaf, or if JAX has moved it.
+
+    It runs no Python for each leaf, as the public `sharding` would.
+    """
+    avals = map(getattr, leaves, repeat("aval"), repeat(None))
+    return list(avals), list(map(getattr, leaves, repeat("_sharding"), repeat(None)))
 
 
 def output_shardings(compiled: Any) -> Any:

@@ -1,7 +1,6 @@
 """The function that `fit` returns."""
 
 import functools
-import operator
 import threading
 import types
 import warnings
@@ -10,6 +9,7 @@ from typing import Any, Generic, ParamSpec, TypeVar
 
 import jax
 
+from jaxmem import _compat
 from jaxmem._fit import budget as budgets
 from jaxmem._fit import leaves, objects, tuning, verify
 from jaxmem._fit.call import Call, adapted_function, leaf_key
@@ -22,8 +22,6 @@ from jaxmem.autotune._tuner import Status, Tuner
 
 P = ParamSpec("P")
 R = TypeVar("R")
-
-_type_and_place = operator.attrgetter("aval", "sharding")
 
 
 @jax.jit
@@ -143,21 +141,13 @@ class Fitted(Generic[P, R]):
 
 
 def _quick_signature(call: Call) -> Any:
+    """Equal only for calls that one plan serves. None if JAX cannot take some leaf."""
     arrays, structure = jax.tree.flatten(call.dynamic())
-    try:
-        kinds: Any = list(map(_type_and_place, arrays))
-    except AttributeError:  # Not all are JAX's arrays.
-        try:
-            kinds = (
-                [getattr(leaf, "sharding", None) for leaf in arrays],
-                list(map(jax.typeof, arrays)),
-            )
-        except TypeError:
-            return None
-    return (
-        _settings_token.eval_shape(),
-        call.static_key(),
-        structure,
-        list(map(type, arrays)),
-        kinds,
-    )
+    avals, shardings = _compat.avals_and_shardings(arrays)
+    for at, leaf in () if all(shardings) else enumerate(arrays):
+        if shardings[at] is None:
+            try:
+                avals[at] = type(leaf), jax.typeof(leaf), getattr(leaf, "sharding", None)
+            except TypeError:
+                return None
+    return _settings_token.eval_shape(), call.static_key(), structure, avals, shardings

@@ -5,7 +5,6 @@ fails, and the failed step's arena would stay lent for ever.
 """
 
 import collections
-import contextlib
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
@@ -122,7 +121,8 @@ def collect() -> None:
     with _lock:
         busy = list(_busy)
     for runs in busy:
-        with contextlib.ExitStack() as stack:
-            if runs._lock.acquire(blocking=False):
-                stack.callback(runs._lock.release)
+        if runs._lock.acquire(blocking=False):
+            try:
                 runs._collect(wait=False)
+            finally:
+                runs._lock.release()

@@ -118,6 +118,21 @@ def test_a_step_is_traced_once_for_each_set_of_types_and_settings():
     assert traces == [None, "highest", None]
 
 
+def test_each_call_gets_the_plan_for_its_own_kinds_of_leaves():
+    def step(x, other):
+        return x + 1, other
+
+    fitted, x = jaxmem.fit(step), jnp.ones(2)
+    keys = jax.random.key(0), jax.random.split(jax.random.key(0))
+    others = [np.ones(2, "f4"), np.ones(3, "f4"), 1, 1.0, *keys, x, x[:1], "text", "more text"]
+    for other in others * 2:
+        result = fitted(x, other)[1]
+        if isinstance(other, str):
+            assert result == other
+        else:
+            assert jax.typeof(result) == jax.typeof(jax.jit(step)(x, other)[1])
+
+
 def test_a_step_runs_on_the_device_of_its_arguments():
     step, args = jaxmem.fit(jax.grad(scanned()), "min"), stack(4)
     for device in jax.devices()[1:3]:
