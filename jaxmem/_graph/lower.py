@@ -148,7 +148,7 @@ class Lowering:
             pairs=tuple(pairs),
             nests=tuple(nests),
             byte_seconds=1 / self.rates.memory_bytes,
-            shares_into_reductions=self.platform != "cpu",
+            on_cpu=self.platform == "cpu",
             values=values,
         )
         return demands.impose(graph, self.actions)

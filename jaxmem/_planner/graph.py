@@ -97,8 +97,8 @@ class Graph:
     nests: tuple[Nest, ...] = ()
     byte_seconds: float = 0
     """The time to read or to write a byte."""
-    shares_into_reductions: bool = True
-    """Whether a value with several readers can melt into a reduction. On a CPU it cannot."""
+    on_cpu: bool = False
+    """There, XLA melts less into reductions, and starts each op as early as it can."""
     values: Sequence[Any] = ()
     """What each value stands for. The planner does not look at it."""
 

@@ -93,7 +93,7 @@ def measure(schedule: Schedule) -> Timeline:
         if op.kind == Kind.HEAVY:
             solid.update(step.inputs)
             continue
-        if op.kind == Kind.REDUCE and not graph.shares_into_reductions:
+        if op.kind == Kind.REDUCE and graph.on_cpu:
             reduced.update(step.inputs)
         for buffer in step.inputs:
             if fusion.get(buffer) == root >= 0:

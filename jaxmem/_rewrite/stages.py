@@ -8,18 +8,16 @@ from typing import Any
 
 import jax
 
-from jaxmem._graph import primitives
 from jaxmem._graph.program import Node, Value
-from jaxmem._planner.graph import Op
 from jaxmem._planner.offload import Copy
 from jaxmem._planner.plans import GraphPlan, NestPlan, PairPlan
 from jaxmem._planner.schedule import Step
+from jaxmem._rewrite import fills
 from jaxmem._rewrite.replay import Scope, bind_if_sound
 from jaxmem._transfer.barrier import barrier, has_buffer
 from jaxmem._transfer.routes import Place, Route
 
 Key = int | Copy | Value
-_LARGE_FILL = 1024
 
 
 @dataclasses.dataclass(frozen=True)
@@ -126,17 +124,16 @@ class Stages:
     def _stage(self, steps: list[Step]) -> None:
         made = {buffer for step in steps for buffer in step.outputs}
         needed: list[Key] = [b for step in steps for b in step.inputs if b not in made]
-        # A constant that fills a whole array depends on nothing, so XLA would make that array at
-        # the very start of the step.
-        fills = _fills(self.plan.schedule.graph.ops[steps[-1].op])
-        self.held.update({fill: jax.lax.copy_p.bind(fill.constant) for fill in fills})
-        self._pin([*needed, *fills])
-        for step in steps:
+        own_fills = fills.by_step(self.plan.schedule.graph, steps)
+        filling = [fill for these in own_fills for fill in these]
+        self.held.update({fill: jax.lax.copy_p.bind(fill.constant) for fill in filling})
+        self._pin([*needed, *filling])
+        for step, these in zip(steps, own_fills, strict=True):
             # JAX's own name for it, by which profiles and an outer `fit` know a rerun.
             with (
                 jax.named_scope("rematted_computation") if step.again else contextlib.nullcontext()
             ):
-                arrays = self._step(step, fills if step is steps[-1] else [])
+                arrays = self._step(step, these)
             for buffer, array in zip(step.outputs, arrays, strict=True):
                 self.held[buffer] = array
                 # Results go through the next barrier too. If the weights' gradients did not, their
@@ -144,12 +141,12 @@ class Stages:
                 if buffer in self._read_later:
                     self._unpinned.append(buffer)
 
-    def _step(self, step: Step, fills: Sequence[Value]) -> Sequence[Any]:
+    def _step(self, step: Step, filling: Sequence[Value]) -> Sequence[Any]:
         graph = self.plan.schedule.graph
         op = graph.ops[step.op]
         arrays = [self.held[buffer] for buffer in step.inputs]
         scope = Scope(zip([graph.values[value] for value in op.inputs], arrays, strict=True))
-        scope.update({fill: self.held[fill] for fill in fills})
+        scope.update({fill: self.held[fill] for fill in filling})
         if inner := self.plan.inner.get(step.op):
             node = op.source.nodes[0]
             # Both ops of a pair know their bundle's buffer, so that names the pair's copies.
@@ -161,16 +158,6 @@ class Stages:
             results = bind_if_sound(node, scope.read(node.inputs), self.setting.is_sound)
             scope.update(zip(node.outputs, results, strict=True))
         return scope.read(op.source.outputs)
-
-
-def _fills(op: Op) -> list[Value]:
-    """The constants whose broadcasts a scatter or a loop needs in memory."""
-    node = op.source.nodes[0]
-    if not (node.bodies or node.joint or node.name.startswith("scatter")):
-        return []
-    operands = node.inputs[:1] if node.name.startswith("scatter") else node.inputs
-    bases = (primitives.base(value) for value in operands if value.nbytes >= _LARGE_FILL)
-    return [base for base in bases if base.constant is not None and not base.shape]
 
 
 def _read_in_other_stages(plan: GraphPlan) -> set[int]:

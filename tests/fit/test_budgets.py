@@ -9,7 +9,17 @@ import pytest
 import jaxmem
 from benchmarks.measure import hand_jit, matmul_flops
 from benchmarks.models import GPT, GRU, ResNet, gradient, train_step
-from tests.support import assert_close, finish, peak, scanned, stack, start, temporaries
+from tests.support import (
+    assert_close,
+    finish,
+    peak,
+    scanned,
+    stack,
+    start,
+    temporaries,
+    unrolled,
+    unstacked,
+)
 
 SMALL = {"layers": 3, "width": 32, "heads": 2, "batch": 4, "length": 128, "vocabulary": 64}
 
@@ -171,6 +181,17 @@ def test_just_below_the_peak_of_saved_dots_a_long_scan_reruns_few_of_them():
     dots = functools.partial(jax.checkpoint, policy=jax.checkpoint_policies.dots_saveable)
     fitted = jaxmem.fit(step, peak(hand_jit(gradient(model, dots)), *args) * 9 // 10, offload=False)
     assert matmul_flops(fitted, *args) < 1.1 * matmul_flops(jax.jit(step), *args)
+
+
+def test_a_constant_factor_before_a_softmax_takes_no_array_of_its_own():
+    def leanest(scale):
+        def block(x, w):
+            return x + jax.nn.softmax(scale(x @ w @ x.T)) @ x
+
+        step = jax.grad(unrolled(block))
+        return temporaries(jaxmem.fit(step, "min"), *unstacked(3, 512, 16))
+
+    assert leanest(lambda scores: 0.3 * scores) < leanest(lambda scores: scores) + 512 * 512 * 2
 
 
 def test_a_mask_that_jax_lifts_out_of_a_scan_is_not_held_at_full_size():

@@ -1,0 +1,52 @@
+"""Finds the constants that a stage has to take through its barrier.
+
+A constant that fills a whole array depends on nothing. So XLA would make that array at the very
+start of the step, and one array would serve every layer until the end.
+"""
+
+from collections.abc import Iterable, Sequence
+
+from jaxmem._graph import primitives
+from jaxmem._graph.program import Node, Value
+from jaxmem._planner.graph import Graph, Kind
+from jaxmem._planner.schedule import Step
+
+_LARGE = 1024
+# With a known operand, others such as `pow` become much cheaper.
+_ARITHMETIC = frozenset({"add", "sub", "mul", "div"})
+
+
+def by_step(graph: Graph, stage: Sequence[Step]) -> list[list[Value]]:
+    kernels = [graph.ops[step.op].source.nodes for step in stage]
+    # A CPU's reduction takes in the work on its operand's shape. Of a broadcast that is read
+    # elsewhere too, it takes the full array.
+    reduced = {
+        node.inputs[0].shape
+        for nodes in (kernels if graph.on_cpu else ())
+        for node in nodes
+        if primitives.kind(node) == Kind.REDUCE and node.inputs[0].nbytes >= _LARGE
+    }
+    found = [
+        _scalars(
+            value
+            for node in nodes
+            if node.name in _ARITHMETIC and node.outputs[0].shape in reduced
+            for value in node.inputs
+        )
+        for nodes in kernels
+    ]
+    found[-1] += _laid_out(kernels[-1][0])
+    return found
+
+
+def _laid_out(node: Node) -> list[Value]:
+    """The constants whose broadcasts a scatter or a loop needs in memory."""
+    if not (node.bodies or node.joint or node.name.startswith("scatter")):
+        return []
+    operands = node.inputs[:1] if node.name.startswith("scatter") else node.inputs
+    return _scalars(value for value in operands if value.nbytes >= _LARGE)
+
+
+def _scalars(values: Iterable[Value]) -> list[Value]:
+    bases = map(primitives.base, values)
+    return [base for base in bases if base.constant is not None and not base.shape]
