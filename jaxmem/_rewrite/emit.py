@@ -8,9 +8,10 @@ from typing import Any
 import jax
 
 from jaxmem import _compat
+from jaxmem._graph import primitives
 from jaxmem._graph.program import Node, Program
 from jaxmem._planner.plans import GraphPlan, NestPlan, PairPlan
-from jaxmem._rewrite import scans, shard_maps
+from jaxmem._rewrite import fills, scans, shard_maps
 from jaxmem._rewrite.replay import Scope, as_written, bind_if_sound
 from jaxmem._rewrite.stages import Setting, Stages
 from jaxmem._transfer.routes import Route
@@ -50,6 +51,9 @@ def _run_inner(
     joint = node.joint
     assert joint is not None
     if node is joint.forward and not bundle_is_wanted:
+        if fills.ZERO in scope and not primitives.has_effect(node.eqn):
+            with as_written(node):
+                return [*scans.results(joint, scope), None]
         outputs = bind_if_sound(node, scope.read(node.inputs), setting.is_sound)
         return [*(outputs[at] for at in joint.results), None]
     rewrite = scans if node.name == "scan" else shard_maps

@@ -6,10 +6,16 @@ start of the step, and one array would serve every layer until the end.
 
 from collections.abc import Iterable, Sequence
 
+import jax
+import numpy as np
+
 from jaxmem._graph import primitives
 from jaxmem._graph.program import Node, Value
 from jaxmem._planner.graph import Graph, Kind
 from jaxmem._planner.schedule import Step
+
+ZERO = Value(jax.core.ShapedArray((), bool), constant=np.False_)
+"""What a scan's stacks are filled with."""
 
 _LARGE = 1024
 # With a known operand, others such as `pow` become much cheaper.
@@ -35,7 +41,10 @@ def by_step(graph: Graph, stage: Sequence[Step]) -> list[list[Value]]:
         )
         for nodes in kernels
     ]
-    found[-1] += _laid_out(kernels[-1][0])
+    last = kernels[-1][0]
+    found[-1] += _laid_out(last)
+    if graph.on_cpu and last.joint and last.name == "scan":
+        found[-1].append(ZERO)
     return found
 
 

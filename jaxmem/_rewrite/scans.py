@@ -10,8 +10,9 @@ from jaxmem import _compat
 from jaxmem._graph.loops import Role, roles
 from jaxmem._graph.program import Joint, Node
 from jaxmem._planner.plans import PairPlan, Range
+from jaxmem._rewrite import fills, stacks
 from jaxmem._rewrite.halves import Halves
-from jaxmem._rewrite.replay import Scope, zeros_of
+from jaxmem._rewrite.replay import Scope
 from jaxmem._rewrite.stages import Setting
 from jaxmem._transfer.barrier import barrier
 
@@ -26,9 +27,11 @@ class _Sweep:
     state between parts is (the position, the carries, the stacked outputs so far).
     """
 
-    def __init__(self, node: Node, inputs: dict[int, Any], outputs: Sequence[int]) -> None:
+    def __init__(
+        self, node: Node, inputs: dict[int, Any], outputs: Sequence[int], zero: Any = None
+    ) -> None:
         """`inputs` and `outputs` are those of the equation's that the body has, by position."""
-        self.eqn, self.outputs = node.eqn, outputs
+        self.eqn, self.outputs, self.zero = node.eqn, outputs, zero
         taken = roles(node.eqn)[0]
         self._carries = [at for at, role in enumerate(taken) if role == Role.CARRY]
         self.whole = {at: array for at, array in inputs.items() if taken[at] == Role.WHOLE}
@@ -39,7 +42,9 @@ class _Sweep:
         position, carry, stacked = state
         if stacked is None:
             outvars = self.eqn.outvars
-            stacked = [zeros_of(outvars[at].aval) for at in self.outputs[len(carry) :]]
+            stacked = [
+                stacks.room(self.zero, outvars[at].aval) for at in self.outputs[len(carry) :]
+            ]
         return position, carry, stacked
 
     def run(
@@ -59,32 +64,20 @@ class _Sweep:
         def part(both: Any, own_row: Any) -> Any:
             (position, carry, stacked), own = both
             index = length - 1 - position if reverse else position
-            rows = {at: _row(array, index) for at, array in self.scanned.items()}
+            rows = {at: stacks.row(array, index) for at, array in self.scanned.items()}
             carry, own, rows, own_row = iterate(carry, own, rows, own_row)
-            stacked = [_with_row(a, row, index) for a, row in zip(stacked, rows, strict=True)]
+            stacked = [stacks.with_row(a, row, index) for a, row in zip(stacked, rows, strict=True)]
             return ((position + 1, carry, stacked), own), own_row
 
         if count == length:
-            (carry, own), (stacked, slices) = jax.lax.scan(
-                whole, (state[1], own), (self.scanned, slices), count, reverse
+            (carry, own), (stacked, slices) = stacks.scan(
+                self.zero, whole, (state[1], own), (self.scanned, slices), count, reverse
             )
             return (None, carry, stacked), own, slices
-        (state, own), slices = jax.lax.scan(
-            part, (self.with_room(state), own), slices, count, reverse
+        (state, own), slices = stacks.scan(
+            self.zero, part, (self.with_room(state), own), slices, count, reverse
         )
         return state, own, slices
-
-
-def _row(array: Any, index: Any) -> Any:
-    if array.dtype == jax.dtypes.float0:
-        return np.zeros(array.shape[1:], array.dtype)
-    return jax.lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
-
-
-def _with_row(array: Any, row: Any, index: Any) -> Any:
-    if array.dtype == jax.dtypes.float0:
-        return array
-    return jax.lax.dynamic_update_index_in_dim(array, row, index, 0, allow_negative_indices=False)
 
 
 def _halves(joint: Joint, index: int, part: Range, setting: Setting) -> Halves:
@@ -100,18 +93,25 @@ def _save(sweep: _Sweep, halves: Halves, state: Any) -> tuple[Any, Any]:
     return state, (saved, tickets)
 
 
-def _skim(sweep: _Sweep, part: Range, state: Any) -> tuple[Any, Any]:
-    """Runs a range forward, saving only the carry at the start of each chunk."""
+def _advance(sweep: _Sweep, count: int, state: Any) -> Any:
+    """Runs iterations forward as they were written, and saves nothing."""
     jaxpr, consts = _compat.open_jaxpr(sweep.eqn.params["jaxpr"])
 
     def body(inputs: dict[int, Any], *_: None) -> tuple[Sequence[Any], None, None]:
         results = jax.core.eval_jaxpr(jaxpr, consts, *(inputs[at] for at in sorted(inputs)))
         return [results[at] for at in sweep.outputs], None, None
 
-    def chunk(state: Any, _: None) -> tuple[Any, Any]:
-        return sweep.run(body, part.chunk, state, None, None)[0], state[:2]
+    return sweep.run(body, count, state, None, None)[0]
 
-    return jax.lax.scan(chunk, sweep.with_room(state), length=part.count // part.chunk)
+
+def _skim(sweep: _Sweep, part: Range, state: Any) -> tuple[Any, Any]:
+    """Runs a range forward, saving only the carry at the start of each chunk."""
+
+    def chunk(state: Any, _: None) -> tuple[Any, Any]:
+        return _advance(sweep, part.chunk, state), state[:2]
+
+    chunks = part.count // part.chunk
+    return stacks.scan(sweep.zero, chunk, sweep.with_room(state), None, chunks, False)
 
 
 def _restore(sweep: _Sweep, halves: Halves, state: Any, bundle: Any) -> Any:
@@ -134,8 +134,20 @@ def _replay(again: _Sweep, sweep: _Sweep, halves: Halves, state: Any, checkpoint
     return jax.lax.scan(chunk, sweep.with_room(state), checkpoints, reverse=True)[0]
 
 
+def _forward_sweep(joint: Joint, scope: Scope) -> _Sweep:
+    inputs = dict(enumerate(scope.read(joint.forward.inputs)))
+    return _Sweep(joint.forward, inputs, joint.results, scope.get(fills.ZERO))
+
+
+def results(joint: Joint, scope: Scope) -> list[Any]:
+    """Of a forward scan that is run again before its backward one."""
+    sweep = _forward_sweep(joint, scope)
+    _, carry, stacked = _advance(sweep, sweep.eqn.params["length"], sweep.start)
+    return [*carry, *stacked]
+
+
 def forward(joint: Joint, plan: PairPlan, scope: Scope, setting: Setting) -> list[Any]:
-    sweep = _Sweep(joint.forward, dict(enumerate(scope.read(joint.forward.inputs))), joint.results)
+    sweep = _forward_sweep(joint, scope)
     state, bundle = sweep.start, []
     for index, part in enumerate(plan.ranges):
         if part.chunk:
@@ -149,7 +161,9 @@ def forward(joint: Joint, plan: PairPlan, scope: Scope, setting: Setting) -> lis
 def backward(joint: Joint, plan: PairPlan, scope: Scope, setting: Setting) -> list[Any]:
     *operands, bundle = scope.read(joint.backward.inputs)
     inputs = dict(zip(joint.operands, operands, strict=True))
-    sweep = _Sweep(joint.backward, inputs, range(len(joint.backward.outputs)))
+    sweep = _Sweep(
+        joint.backward, inputs, range(len(joint.backward.outputs)), scope.get(fills.ZERO)
+    )
     rereads = {at: scope[joint.forward.inputs[at]] for at in sorted(plan.rereads)}
     again = _Sweep(joint.forward, rereads, range(roles(joint.forward.eqn)[1].count(Role.CARRY)))
     # The backward body finds the forward inputs at negative positions.

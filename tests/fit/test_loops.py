@@ -128,6 +128,16 @@ def test_a_long_scan_grows_no_faster_than_the_root_of_its_length(offload):
     assert used[1] <= 2.1 * used[0]
 
 
+def test_the_outputs_of_recurrent_layers_are_not_all_there_from_the_start():
+    def recur(x, w):
+        return jax.lax.scan(lambda h, u: (jnp.tanh(h @ w + u),) * 2, x[0], x)[1]
+
+    step, x = jax.grad(unrolled(recur)), normal(1, 64, 64, 32)
+    args = unstacked(8)[0], x
+    fitted = assert_saves(step, *args)
+    assert temporaries(fitted, *args) < 6 * x.nbytes
+
+
 def test_a_scan_in_parts_stacks_outputs_of_every_type():
     def loss(weights, x, key):
         def body(carry, w):

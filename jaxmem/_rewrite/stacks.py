@@ -1,0 +1,67 @@
+"""A scan's stacked outputs, made no earlier than a given scalar.
+
+On a CPU, `lax.scan` starts them from a constant, so XLA makes the stacks of all a step's loops at
+its very start. Each function here takes a zero that came through a barrier, or None to allow that.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmem import _compat
+from jaxmem._rewrite.replay import zeros_of
+
+
+def row(array: Any, index: Any) -> Any:
+    if array.dtype == jax.dtypes.float0:
+        return np.zeros(array.shape[1:], array.dtype)
+    return jax.lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
+
+
+def with_row(array: Any, new: Any, index: Any) -> Any:
+    if array.dtype == jax.dtypes.float0:
+        return array
+    return jax.lax.dynamic_update_index_in_dim(array, new, index, 0, allow_negative_indices=False)
+
+
+def room(zero: Any, aval: Any) -> Any:
+    zeros = zeros_of(aval)
+    return zeros if zero is None or not _is_plain(aval) else jax.lax.full_like(zeros, zero)
+
+
+def scan(
+    zero: Any, body: Callable[..., Any], init: Any, xs: Any, length: int, reverse: bool
+) -> Any:
+    """As `lax.scan`."""
+    if zero is None:
+        return jax.lax.scan(body, init, xs, length, reverse)
+    first = jax.tree.map(lambda array: row(array, 0), xs)
+    closed, shapes = jax.make_jaxpr(body, return_shape=True)(init, first)
+    jaxpr, consts = _compat.open_jaxpr(closed)
+    whole = jax.tree.structure(shapes)
+    avals, layout = jax.tree.flatten(jax.tree.unflatten(whole, closed.out_avals)[1])
+    stacks = {
+        at: jax.lax.broadcast(room(zero, aval), (length,))
+        for at, aval in enumerate(avals)
+        if _is_plain(aval)
+    }
+
+    def iterate(state: Any, rows: Any) -> Any:
+        index, carry, stacks = state
+        results = jax.core.eval_jaxpr(jaxpr, consts, *jax.tree.leaves((carry, rows)))
+        carry, rows = jax.tree.unflatten(whole, results)
+        others = dict(enumerate(jax.tree.leaves(rows)))
+        stacks = {at: with_row(stack, others.pop(at), index) for at, stack in stacks.items()}
+        return (index + (-1 if reverse else 1), carry, stacks), others
+
+    start = np.int32(length - 1 if reverse else 0), init, stacks
+    (_, carry, stacks), others = jax.lax.scan(iterate, start, xs, length, reverse)
+    return carry, jax.tree.unflatten(layout, [(stacks | others)[at] for at in range(len(avals))])
+
+
+def _is_plain(aval: Any) -> bool:
+    is_number = aval.dtype == bool or jnp.issubdtype(aval.dtype, jnp.number)
+    return is_number and aval.memory_space == jax.memory.Space.Device
