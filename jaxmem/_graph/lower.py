@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 import jax
 import jax.numpy as jnp
 
-from jaxmem._graph import comparisons, costs, demands, phases, primitives
+from jaxmem._graph import comparisons, costs, cpu, demands, phases, primitives
 from jaxmem._graph.kernels import Kernel, Kernels
 from jaxmem._graph.loops import Role, roles
 from jaxmem._graph.program import Joined, Joint, Node, Program, Value
@@ -109,9 +109,11 @@ class Lowering:
                 brings.setdefault(op_of[first.node], []).extend(later)
 
         ops, pairs, nests = [], [], []
+        on_cpu = self.platform == "cpu"
         for at, kernel in enumerate(kernels.kernels):
             node, inputs = kernel.nodes[0], kernels.inputs(kernel)
             kind = max(primitives.kind(member) for member in kernel.nodes)
+            laid_out = _workspace(node, kernels) if kind == Kind.HEAVY else 0
             ops.append(
                 Op(
                     numbers(inputs),
@@ -121,10 +123,11 @@ class Lowering:
                     phase[node],
                     flops=costs.matmul_flops(node),
                     least_seconds=0 if node is turn else costs.arithmetic(kernel.nodes, self.rates),
-                    workspace=_workspace(node, kernels) if kind == Kind.HEAVY else 0,
+                    workspace=max(laid_out, cpu.workspace(kernel) if on_cpu else 0),
                     pure=not primitives.has_effect(node.eqn),
                     repeatable=primitives.is_repeatable(node) and node not in tail,
                     tail=node in tail,
+                    closes=on_cpu and phase[node] > 0 and cpu.sums_columns(kernel.nodes[-1]),
                     brings=tuple(brings.get(at, ())),
                     label=position[kernel.nodes[-1]],
                     source=kernel,
@@ -135,6 +138,7 @@ class Lowering:
             elif node.bodies:
                 trips = node.eqn.params.get("length", _WHILE_TRIPS if node.name == "while" else 1)
                 nests.append(Nest(at, tuple(self._nested(node, b) for b in node.bodies), trips))
+        unfused = cpu.unfused(program.nodes) if on_cpu else set()
         graph = Graph(
             ops,
             [value.nbytes for value in values],
@@ -144,11 +148,13 @@ class Lowering:
             resident=frozenset(numbers(resident)),
             lasting=frozenset(numbers(lasting)),
             donated=frozenset(numbers(donated)),
+            unfused=frozenset(number[value] for value in unfused & number.keys()),
+            spared=frozenset(numbers(filter(cpu.is_reshaped, values if on_cpu else ()))),
             turn=op_of[turn] if turn else None,
             pairs=tuple(pairs),
             nests=tuple(nests),
             byte_seconds=1 / self.rates.memory_bytes,
-            on_cpu=self.platform == "cpu",
+            on_cpu=on_cpu,
             values=values,
         )
         return demands.impose(graph, self.actions)

@@ -33,6 +33,8 @@ class Op:
     repeatable: bool = True
     tail: bool = False
     """Part of the update after the last gradient, so free to run as soon as it can."""
+    closes: bool = False
+    """Whether it ends its stage, though it is not heavy."""
     brings: tuple[int, ...] = ()
     """Ops that have to be recomputed if this one is."""
     label: int = 0
@@ -90,6 +92,10 @@ class Graph:
     lasting: frozenset[int] = frozenset()
     """The inputs that a later phase can read at no cost."""
     donated: frozenset[int] = frozenset()
+    unfused: frozenset[int] = frozenset()
+    """The values that reach memory whatever reads them."""
+    spared: frozenset[int] = frozenset()
+    """The values that no op writes over."""
     demands: Demands = dataclasses.field(default_factory=Demands)
     turn: int | None = None
     """In a pair's body, the op that takes the forward results and gives the backward inputs."""

@@ -168,7 +168,7 @@ def _split(graph: Graph, steps: list[Step]) -> list[list[Step]]:
             stages.append([])
         stages[-1].append(step)
         made.update(step.outputs)
-        if is_heavy or len(stages[-1]) >= _LONGEST_STAGE:
+        if is_heavy or graph.ops[step.op].closes or len(stages[-1]) >= _LONGEST_STAGE:
             made = set()
             stages.append([])
     return [stage for stage in stages if stage] + [[]]

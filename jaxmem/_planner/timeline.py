@@ -76,6 +76,7 @@ def measure(schedule: Schedule) -> Timeline:
         if op.kind <= Kind.DEAR and len(step.outputs) == 1 and step.outputs[0] not in solid:
             (result,) = step.outputs
             is_local = result in readers and stage_of[readers[result][0]] == stage_of[position]
+            is_local = is_local and origin[result] not in graph.unfused
             if is_local and fusion[result] < 0 and result in reduced:
                 apart.add(result)
             elif is_local and (op.kind == Kind.CHEAP or fusion[result] >= 0):
@@ -114,7 +115,11 @@ def measure(schedule: Schedule) -> Timeline:
             # An elementwise op writes over an operand of its own size that dies there.
             for operand in steps[birth].inputs:
                 free = last[operand] == birth and operand in births and operand not in taken
-                if free and sizes[origin[operand]] == nbytes:
+                if (
+                    free
+                    and sizes[origin[operand]] == nbytes
+                    and origin[operand] not in graph.spared
+                ):
                     taken.add(operand)
                     start += 1
                     break

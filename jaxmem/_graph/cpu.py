@@ -1,0 +1,63 @@
+"""Where XLA's CPU backend needs more memory than its fusions suggest."""
+
+from collections.abc import Iterable
+
+from jaxmem._graph import primitives
+from jaxmem._graph.kernels import Kernel
+from jaxmem._graph.program import Node, Value
+from jaxmem._planner.graph import Kind
+
+_LONG_ROW = 128  # In bytes.
+_LARGE = 2**16
+
+
+def workspace(kernel: Kernel) -> int:
+    first = kernel.nodes[0]
+    if first.name == "conv_general_dilated":
+        return sum(value.nbytes for value in _transposed(first))
+    return sum(value.nbytes for value in unfused(kernel.nodes) if value.node in kernel.nodes[:-1])
+
+
+def unfused(nodes: Iterable[Node]) -> set[Value]:
+    """A concatenation of long rows runs alone, so its parts and its result are in memory."""
+    return {value for node in nodes if _joins_rows(node) for value in (*node.inputs, *node.outputs)}
+
+
+def _transposed(node: Node) -> list[Value]:
+    """What a convolution copies into NHWC or HWIO order. That of a kernel's gradient copies all."""
+    rank = len(node.outputs[0].shape)
+    image = 0, rank - 1, *range(1, rank - 1)
+    filters = rank - 1, rank - 2, *range(rank - 2)
+    found = zip(
+        (*node.inputs, *node.outputs),
+        node.eqn.params["dimension_numbers"],
+        (image, filters, image),
+        strict=True,
+    )
+    return [value for value, order, wanted in found if tuple(order) != wanted]
+
+
+def _joins_rows(node: Node) -> bool:
+    if node.name != "concatenate":
+        return False
+    shape, itemsize = node.outputs[0].shape, node.outputs[0].aval.dtype.itemsize
+    return node.eqn.params["dimension"] == len(shape) - 1 and shape[-1] * itemsize >= _LONG_ROW
+
+
+def is_reshaped(value: Value) -> bool:
+    """Whether it is a matmul's result that XLA makes in another shape. Nothing writes over that."""
+    if value.node is None or value.node.name != "dot_general":
+        return False
+    _, (batch, _) = value.node.eqn.params["dimension_numbers"]
+    return len(value.shape) > len(batch) + 2
+
+
+def sums_columns(node: Node) -> bool:
+    """Whether it is a large reduction over other than the last axes, as in a batch norm.
+
+    Nothing after it is fused with it. If several share a stage, XLA makes all their operands first.
+    """
+    if primitives.kind(node) != Kind.REDUCE or node.inputs[0].nbytes < _LARGE:
+        return False
+    axes = node.eqn.params.get("axes", ())
+    return min(axes, default=0) + len(axes) < len(node.inputs[0].shape)
