@@ -14,7 +14,7 @@ import jax
 from jaxmem._fit.problem import Executable, Problem, is_out_of_memory
 from jaxmem._fit.request import Request
 from jaxmem._graph.costs import Rates
-from jaxmem._planner.graph import Graph, Means
+from jaxmem._planner.graph import EDITION, Graph, Means
 from jaxmem._planner.plans import GraphPlan
 from jaxmem._planner.search import Search
 from jaxmem._rules import Action, Rule
@@ -38,6 +38,7 @@ class Solver:
     request: Request
     rates: Rates
     prefers_engine: bool = True
+    edition: int = EDITION
     say: Callable[[str], None] = lambda text: None
 
     def __post_init__(self) -> None:
@@ -54,7 +55,7 @@ class Solver:
 
     @functools.cached_property
     def graph(self) -> Graph:
-        return self.problem.graph(self.rates, self.request.rules)
+        return self.problem.graph(self.rates, self.request.rules, self.edition)
 
     @property
     def _host_room(self) -> float:

@@ -13,6 +13,7 @@ from jaxmem._fit.solver import Solver
 from jaxmem._graph.costs import Rates
 from jaxmem._graph.fingerprint import fingerprint
 from jaxmem._planner import decisions
+from jaxmem._planner.graph import EDITION
 from jaxmem._report.plan import Plan
 
 DAMAGE = (ValueError, TypeError, LookupError, OverflowError)
@@ -41,6 +42,7 @@ def attach(plan: Plan, solver: Solver, executable: Executable) -> Plan:
     problem, encoded = solver.problem, ""
     if executable.plan is not None:
         data = {
+            "edition": solver.edition,
             "rates": solver.rates.to_json(),
             "engine": solver.prefers_engine,
             "placement": problem.placement(),
@@ -77,7 +79,10 @@ def rebuild(plan: Plan, problem: Problem, request: Request) -> tuple[Executable,
         try:
             data: Any = json.loads(plan._details.decisions)
             problem.assume(data["placement"])
-            solver = Solver(problem, request, Rates.from_json(data["rates"]), bool(data["engine"]))
+            rates, edition = Rates.from_json(data["rates"]), data.get("edition", 1)
+            if edition not in range(1, EDITION + 1):
+                raise ValueError(f"edition {edition!r} is unknown; a newer jaxmem may know it")
+            solver = Solver(problem, request, rates, bool(data["engine"]), edition)
             found = decisions.decode(solver.search, data["step"])
         except DAMAGE as error:
             raise ValueError(

@@ -10,7 +10,7 @@ from jaxmem._graph import comparisons, costs, cpu, demands, phases, primitives
 from jaxmem._graph.kernels import Kernel, Kernels
 from jaxmem._graph.loops import Role, roles
 from jaxmem._graph.program import Joined, Joint, Node, Program, Value
-from jaxmem._planner.graph import Graph, Kind, Nest, Op, Pair
+from jaxmem._planner.graph import EDITION, Graph, Kind, Nest, Op, Pair
 from jaxmem._rules import Action
 
 _SMALLEST_COPY = 1024
@@ -25,6 +25,7 @@ class Lowering:
     actions: Mapping[Value, Action] = dataclasses.field(default_factory=dict)
     """What the user's rules say."""
     platform: str = ""
+    edition: int = EDITION
 
     def step(self, program: Program, donated: Sequence[bool]) -> Graph:
         phase = phases.phases(program, None)
@@ -109,7 +110,7 @@ class Lowering:
                 brings.setdefault(op_of[first.node], []).extend(later)
 
         ops, pairs, nests = [], [], []
-        on_cpu = self.platform == "cpu"
+        cpu_rules = self.platform == "cpu" and self.edition > 1
         for at, kernel in enumerate(kernels.kernels):
             node, inputs = kernel.nodes[0], kernels.inputs(kernel)
             kind = max(primitives.kind(member) for member in kernel.nodes)
@@ -123,11 +124,11 @@ class Lowering:
                     phase[node],
                     flops=costs.matmul_flops(node),
                     least_seconds=0 if node is turn else costs.arithmetic(kernel.nodes, self.rates),
-                    workspace=max(laid_out, cpu.workspace(kernel) if on_cpu else 0),
+                    workspace=max(laid_out, cpu.workspace(kernel) if cpu_rules else 0),
                     pure=not primitives.has_effect(node.eqn),
                     repeatable=primitives.is_repeatable(node) and node not in tail,
                     tail=node in tail,
-                    closes=on_cpu and phase[node] > 0 and cpu.sums_columns(kernel.nodes[-1]),
+                    closes=cpu_rules and phase[node] > 0 and cpu.sums_columns(kernel.nodes[-1]),
                     brings=tuple(brings.get(at, ())),
                     label=position[kernel.nodes[-1]],
                     source=kernel,
@@ -138,7 +139,7 @@ class Lowering:
             elif node.bodies:
                 trips = node.eqn.params.get("length", _WHILE_TRIPS if node.name == "while" else 1)
                 nests.append(Nest(at, tuple(self._nested(node, b) for b in node.bodies), trips))
-        unfused = cpu.unfused(program.nodes) if on_cpu else set()
+        unfused = cpu.unfused(program.nodes) if cpu_rules else set()
         graph = Graph(
             ops,
             [value.nbytes for value in values],
@@ -149,12 +150,13 @@ class Lowering:
             lasting=frozenset(numbers(lasting)),
             donated=frozenset(numbers(donated)),
             unfused=frozenset(number[value] for value in unfused & number.keys()),
-            spared=frozenset(numbers(filter(cpu.is_reshaped, values if on_cpu else ()))),
+            spared=frozenset(numbers(filter(cpu.is_reshaped, values if cpu_rules else ()))),
             turn=op_of[turn] if turn else None,
             pairs=tuple(pairs),
             nests=tuple(nests),
             byte_seconds=1 / self.rates.memory_bytes,
-            on_cpu=on_cpu,
+            on_cpu=self.platform == "cpu",
+            edition=self.edition,
             values=values,
         )
         return demands.impose(graph, self.actions)

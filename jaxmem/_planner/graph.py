@@ -6,6 +6,10 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+EDITION = 2
+"""Of the estimate. A stored plan keeps its peak since its own edition derives its order and copies.
+The first knows nothing of `_graph/cpu.py`, nor that a copy stops an overwrite."""
+
 
 class Kind(enum.IntEnum):
     """How XLA treats an op when it fuses."""
@@ -105,6 +109,7 @@ class Graph:
     """The time to read or to write a byte."""
     on_cpu: bool = False
     """There, XLA melts less into reductions, and starts each op as early as it can."""
+    edition: int = EDITION
     values: Sequence[Any] = ()
     """What each value stands for. The planner does not look at it."""
 

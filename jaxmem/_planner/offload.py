@@ -1,13 +1,13 @@
 """Chooses what to offload from a schedule, and when each copy starts and ends."""
 
 import dataclasses
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 import numpy as np
 from numpy.typing import NDArray
 
 from jaxmem._planner.graph import Link
-from jaxmem._planner.timeline import Gap, Timeline
+from jaxmem._planner.timeline import Gap, Overwrite, Timeline
 
 _NEGLIGIBLE = 0.01  # The smallest buffers, up to this share of the peak in all, stay.
 
@@ -72,6 +72,14 @@ class _Profile:
 
     def __init__(self, timeline: Timeline, nbytes: NDArray[np.int64], repeat: int) -> None:
         self.timeline, self.nbytes, self.repeat = timeline, nbytes, repeat
+        self._trips: Counter[int] = Counter()
+        self._in_stage: dict[int, list[Overwrite]] = defaultdict(list)
+        self._stages_of: dict[int, list[int]] = defaultdict(list)
+        self._lost: Counter[int] = Counter()
+        for overwrite in timeline.overwrites:
+            self._in_stage[overwrite.stage].append(overwrite)
+            for buffer in (overwrite.result, *overwrite.operands):
+                self._stages_of[buffer].append(overwrite.stage)
 
     def crosses(self, gap: Gap) -> bool:
         turn = self.timeline.schedule.turn
@@ -85,6 +93,16 @@ class _Profile:
             self.nbytes += sign * (stacked + gap.nbytes)
         else:
             self.nbytes[gap.first : gap.end] += sign * gap.nbytes
+        self._trips[gap.buffer] -= sign
+        for stage in self._stages_of.get(gap.buffer, ()):
+            lost = max((o.nbytes for o in self._in_stage[stage] if self._is_lost(o)), default=0)
+            self.nbytes[stage] += lost - self._lost[stage]
+            self._lost[stage] = lost
+
+    def _is_lost(self, overwrite: Overwrite) -> bool:
+        """XLA shares no buffer that a copy call aliases."""
+        trips = self._trips
+        return bool(trips[overwrite.result]) or all(trips[b] for b in overwrite.operands)
 
     def worst(self, gap: Gap) -> int:
         """The fullest of the stages that `gap` weighs on."""
@@ -92,24 +110,46 @@ class _Profile:
 
     def select(self, budget: int, host_budget: float) -> list[Gap]:
         # The longest-idle buffers go first: they relieve the most stages, and hide best.
-        chosen = []
-        for gap in sorted(self.timeline.gaps, key=lambda g: (not g.demanded, not self.crosses(g))):
-            space = gap.nbytes + self.stacked(gap)
-            if gap.demanded or (space <= host_budget and self.worst(gap) > budget):
-                self.shift(gap, -1)
-                host_budget -= space
-                chosen.append(gap)
-        limit = max(budget, int(self.nbytes.max()))
+        left = sorted(self.timeline.gaps, key=lambda g: (not g.demanded, not self.crosses(g)))
+        chosen: list[Gap] = []
+        while True:
+            waiting, left = left, []
+            for gap in waiting:
+                space = gap.nbytes + self.stacked(gap)
+                if gap.demanded or (space <= host_budget and self.worst(gap) > budget):
+                    self.shift(gap, -1)
+                    host_budget -= space
+                    chosen.append(gap)
+                else:
+                    left.append(gap)
+            # A lost overwrite can fill a stage that had room.
+            if len(left) == len(waiting) or self.nbytes.max() <= budget:
+                break
+        chosen.sort(key=lambda gap: (gap.nbytes, gap.end - gap.first))
+        limit = int(self.nbytes.max())
         if limit > budget:
-            limit += int(limit * _NEGLIGIBLE)
+            chosen = self._without(chosen, limit - 1, self._fills_to(limit))
+            limit = int(self.nbytes.max())
         # Later choices can make earlier ones needless. Small buffers return first, since each
         # copy has a fixed cost.
+        limit = budget if limit <= budget else limit + int(limit * _NEGLIGIBLE)
+        return self._without(chosen, limit, {gap.buffer for gap in chosen})
+
+    def _fills_to(self, peak: int) -> set[int]:
+        """The buffers whose copies may have raised a stage to `peak`."""
+        stages = [at for at, lost in self._lost.items() if lost and self.nbytes[at] == peak]
+        return {b for at in stages for o in self._in_stage[at] for b in (o.result, *o.operands)}
+
+    def _without(self, gaps: list[Gap], limit: int, buffers: set[int]) -> list[Gap]:
+        """Takes back each copy of `buffers` that `limit` leaves room for."""
         needed = []
-        for gap in sorted(chosen, key=lambda gap: (gap.nbytes, gap.end - gap.first)):
-            self.shift(gap, +1)
-            if gap.demanded or self.worst(gap) > limit:
+        for gap in gaps:
+            if gap.buffer in buffers and not gap.demanded:
+                self.shift(gap, +1)
+                if self.worst(gap) <= limit:
+                    continue
                 self.shift(gap, -1)
-                needed.append(gap)
+            needed.append(gap)
         return needed
 
 

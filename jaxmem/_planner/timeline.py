@@ -25,6 +25,16 @@ class Gap(NamedTuple):
     """Whether a rule has said that the buffer is offloaded here."""
 
 
+class Overwrite(NamedTuple):
+    """An elementwise op that can put its result in the place of any of `operands`."""
+
+    stage: int
+    result: int
+    operands: list[int]
+    nbytes: int
+    """How much fuller the stage is if it cannot."""
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Timeline:
     schedule: Schedule
@@ -40,6 +50,8 @@ class Timeline:
     """The buffers that wait for a later phase, and their sizes."""
     stacked: dict[int, tuple[int, int]]
     """In a pair's body, the stages through which each of those is in its loop's stack alone."""
+    overwrites: list[Overwrite]
+    """Those that `nbytes` counts on."""
 
     def doubled(self, buffers: Iterable[int]) -> NDArray[np.int64]:
         """What a stack adds to each stage: it has a row for these buffers even while they are in
@@ -105,7 +117,7 @@ def measure(schedule: Schedule) -> Timeline:
     births.update({buffer: -1 for buffer in graph.inputs if buffer in last})
 
     spans, gaps, saved, stacked = {}, [], {}, {}
-    taken = set(resident)  # Buffers that no op can write over.
+    in_place = []
     for buffer, birth in births.items() if steps else ():
         if buffer in resident:
             continue
@@ -113,16 +125,18 @@ def measure(schedule: Schedule) -> Timeline:
         spans[buffer] = (stage_of[start], stage_of[last[buffer]])
         if birth >= 0 and ops[steps[birth].op].kind <= Kind.DEAR and buffer not in apart:
             # An elementwise op writes over an operand of its own size that dies there.
-            for operand in steps[birth].inputs:
-                free = last[operand] == birth and operand in births and operand not in taken
-                if (
-                    free
-                    and sizes[origin[operand]] == nbytes
-                    and origin[operand] not in graph.spared
-                ):
-                    taken.add(operand)
-                    start += 1
-                    break
+            free = [
+                operand
+                for operand in steps[birth].inputs
+                if last[operand] == birth
+                and sizes[origin[operand]] == nbytes
+                and operand in births
+                and operand not in resident
+                and origin[operand] not in graph.spared
+            ]
+            if free and len(steps[birth].outputs) == 1:
+                in_place.append((birth, buffer, free, nbytes))
+                start += 1
         change[start] += nbytes
         change[last[buffer] + 1] -= nbytes
 
@@ -152,12 +166,20 @@ def measure(schedule: Schedule) -> Timeline:
     ]
     clock = np.cumsum([0.0, *seconds])
     gaps.sort(key=lambda gap: (gap.first - gap.end, -gap.nbytes))
+    fullest = np.maximum.reduceat(live, starts) if steps else np.zeros(1, np.int64)
+    slack = (fullest[stage_of] - live[:-1]).tolist()
+    overwrites = [
+        Overwrite(stage_of[at], result, operands, nbytes - slack[at])
+        for at, result, operands, nbytes in in_place
+        if nbytes > slack[at] and graph.edition > 1
+    ]
     return Timeline(
         schedule,
-        np.maximum.reduceat(live, starts) if steps else np.zeros(1, np.int64),
+        fullest,
         clock[[*starts, len(steps)]],
         spans,
         gaps,
         saved,
         stacked,
+        overwrites,
     )

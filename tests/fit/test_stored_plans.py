@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 
 import jax
 import pytest
@@ -11,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 import jaxmem
 from jaxmem import autotune, policies
 from jaxmem._fit import rates
-from tests.support import ROOT, assert_close, finish, peak, scanned, stack, start
+from tests.support import ROOT, assert_close, finish, peak, scanned, stack, start, unstacked
 
 STEP, BUDGET = jax.grad(scanned()), 2**20
 FIXTURES = ROOT / "tests" / "fit" / "fixtures"
@@ -59,6 +60,38 @@ def test_version_1_of_the_decisions_still_builds_its_step(monkeypatch):
     fitted, args = jaxmem.fit(step, plan=FIXTURES / "plan-1.json"), stack(8)
     assert peak(fitted, *args) < peak(jax.jit(step), *args) * 0.6
     assert_close(fitted(*args), jax.jit(step)(*args))
+
+
+def gated(weights, x):
+    def loss(weights, x):
+        for w in weights:
+            y = jax.lax.dot_general(x, w, (((2,), (0,)), ((), ())))
+            x = jax.lax.mul(jax.lax.sin(y), x)
+        return jax.lax.reduce_sum(x, (0, 1, 2))
+
+    return jax.grad(loss)(weights, x)
+
+
+@pytest.mark.parametrize("edition", [1, 2])
+def test_a_plan_makes_the_copies_that_it_was_stored_with(edition):
+    plan = jaxmem.Plan.load(FIXTURES / f"edition-{edition}.json")
+    weights, x = unstacked(6)
+    args = weights, x.reshape(4, 128, 32)
+    fitted = jaxmem.fit(gated, plan=plan)
+    stores = re.findall(
+        r"@jaxmem_store_start.*-> tensor<4x128x32xf32>", fitted.lower(*args).as_text()
+    )
+    assert len(stores) * x.nbytes == plan.offloaded_bytes
+    assert_close(fitted(*args), jax.jit(gated)(*args))
+
+
+def test_decisions_of_a_later_edition_are_refused(plan):
+    decisions = json.dumps(json.loads(plan._details.decisions) | {"edition": 99})
+    later = dataclasses.replace(
+        plan, _details=dataclasses.replace(plan._details, decisions=decisions)
+    )
+    with pytest.raises(ValueError, match="edition 99 is unknown; a newer jaxmem"):
+        jaxmem.fit(STEP, plan=later).plan(*stack(8))
 
 
 def test_version_1_of_the_rates_opens_whole():
