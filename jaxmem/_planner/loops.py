@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 LEVELS = 7
 _UNLIMITED = 2**62
 _STEP_DOWN = 1.1
+_SMALL_BODY = 40  # In ops. It has few seeds, and a full search of it is quick.
 _WORTH_A_SPLIT = 0.99  # Each range is compiled apart, so a split has to gain this much time.
 
 P = TypeVar("P", bound=PairPlan | NestPlan)
@@ -111,12 +112,12 @@ class PairSearch(InnerSearch[PairPlan]):
 
     def _between(self, lean: Range) -> Iterator[Range]:
         """Bodies that save more than `lean`, from the fastest down. The levels may skip them."""
-        body = self.levels[-1].ranges[0].body
+        body, is_small = self.levels[-1].ranges[0].body, len(self._pair.body.ops) <= _SMALL_BODY
         for _ in range(LEVELS):
             less = int(body.peak / _STEP_DOWN)
             if less <= lean.body.peak:
                 return
-            body = self._body.best(less, repeat=self.trips, thorough=False)
+            body = self._body.best(less, repeat=self.trips, thorough=is_small)
             yield Range(self.trips, body)
 
     def _split(self, lean: Range, fast: Range, budget: int) -> Iterator[PairPlan]:
