@@ -27,6 +27,8 @@ _ATTEMPTS = 4
 _WORTH_A_COMPILE = 0.015  # Of the step's estimated time.
 _FIRST_TARGET = 0.95  # Estimates tend to be low, and a plan that misses costs a compile.
 _DOUBT = 1.3  # An estimate may be this much too high.
+_WELL_BELOW = 1.2
+_TIE = 1.002
 _LEANEST = (1.03, 1.25)
 """Targets for the lowest peak, over the leanest estimate. The last few percent of that estimate
 cost much time, and are often lost again in the heap's holes."""
@@ -171,22 +173,34 @@ class Solver:
 
         def is_promising(estimate: float) -> bool:
             """Whether a plan with this estimate may well beat all that were compiled."""
-            return all(
-                s.memory.peak > budget and s.memory.temporaries > 1.2 * estimate for s in found
-            )
+            return all(s.memory.peak > budget and s.memory.temporaries > estimate for s in found)
 
-        def consider(plan: GraphPlan) -> None:
-            if is_promising(plan.peak) and (step := self.compile(plan)):
+        def consider(plan: GraphPlan, margin: float = _WELL_BELOW) -> None:
+            if is_promising(margin * plan.peak) and (step := self.compile(plan)):
                 found.append(step)
 
-        for share in _LEANEST:
-            if is_promising(floor * share / _LEANEST[0]):
-                consider(self._best(int(floor * share)))
-        if is_promising(floor * _LEANEST[-1]) and self._without_offload:
+        if is_promising(_WELL_BELOW * floor):
+            consider(self._best(int(floor * _LEANEST[0])))
+        # From here on, the estimate has proved too low. The next plan may tie, and be much faster.
+        if is_promising(floor * _LEANEST[1]):
+            consider(self._best(int(floor * _LEANEST[1])), margin=1)
+        if is_promising(_WELL_BELOW * floor):
+            consider(self._second_opinion)
+        if is_promising(_WELL_BELOW * floor * _LEANEST[1]) and self._without_offload:
             consider(self._without_offload)
         if not found:
             raise MemoryError("The step does not compile for this device under any plan found.")
-        return min(found, key=lambda step: step.memory.peak)
+        lowest = min(step.memory.peak for step in found)
+        limit = budget if lowest <= budget else _TIE * lowest
+        ties = (step for step in found if step.memory.peak <= limit)
+        return min(ties, key=lambda step: step.plan.seconds if step.plan else 0)
+
+    @functools.cached_property
+    def _second_opinion(self) -> GraphPlan:
+        """The leanest plan by the first edition, which is bolder and leaves other holes."""
+        graph = self.problem.graph(self.rates, self.request.rules, 1)
+        search = Search(graph, self.search.means, self._host_room)
+        return search.best(int(search.best(0).peak * _LEANEST[0]))
 
     def costly_rules(self) -> list[Rule]:
         """The rules without any one of which the leanest plan would be leaner."""

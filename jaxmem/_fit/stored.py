@@ -42,7 +42,7 @@ def attach(plan: Plan, solver: Solver, executable: Executable) -> Plan:
     problem, encoded = solver.problem, ""
     if executable.plan is not None:
         data = {
-            "edition": solver.edition,
+            "edition": executable.plan.schedule.graph.edition,
             "rates": solver.rates.to_json(),
             "engine": solver.prefers_engine,
             "placement": problem.placement(),

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 EDITION = 2
 """Of the estimate. A stored plan keeps its peak since its own edition derives its order and copies.
-The first knows nothing of `_graph/cpu.py`, nor that a copy stops an overwrite."""
+The first lacks each rule that asks for a later one."""
 
 
 class Kind(enum.IntEnum):
@@ -98,7 +98,7 @@ class Graph:
     donated: frozenset[int] = frozenset()
     unfused: frozenset[int] = frozenset()
     """The values that reach memory whatever reads them."""
-    spared: frozenset[int] = frozenset()
+    intact: frozenset[int] = frozenset()
     """The values that no op writes over."""
     demands: Demands = dataclasses.field(default_factory=Demands)
     turn: int | None = None

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from jaxmem._planner.fusion import fuse
 from jaxmem._planner.graph import Kind
 from jaxmem._planner.schedule import Schedule
 
@@ -69,61 +70,19 @@ def measure(schedule: Schedule) -> Timeline:
     ops, resident, sizes = graph.ops, graph.resident, graph.sizes
     stage_of = [index for index, stage in enumerate(schedule.stages) for _ in stage]
     steps = [step for stage in schedule.stages for step in stage]
-    end = len(steps) - 1
+    births, last, readers, apart, spared = fuse(schedule, steps, stage_of)
 
-    # Backwards, so that all the readers of a buffer are known when its producer is reached.
-    last = dict.fromkeys(graph.outputs, end)  # The step after which a buffer is dead.
-    solid = set(graph.outputs)  # Buffers that some reader needs in memory.
-    readers: dict[int, list[int]] = {}  # The steps, latest first.
-    births: dict[int, int] = {}
-    reduced: set[int] = set()  # Buffers that a reduction needs in memory, if others read them too.
-    apart: set[int] = set()  # Those of them that would have melted. They overwrite nothing.
-    fusion: dict[int, int] = {}  # The step that all of a buffer's readers melt into, or -1.
-    loaders: dict[int, tuple[int, ...]] = {}  # Its readers, one for each fusion.
-    spared = [0] * len(steps)  # The bytes that fusion saves each step from reading or writing.
     change = [0] * (len(steps) + 1)
-    for position in range(end, -1, -1):
-        step = steps[position]
-        op, until, root = ops[step.op], position, position
-        if op.kind <= Kind.DEAR and len(step.outputs) == 1 and step.outputs[0] not in solid:
-            (result,) = step.outputs
-            is_local = result in readers and stage_of[readers[result][0]] == stage_of[position]
-            is_local = is_local and origin[result] not in graph.unfused
-            if is_local and fusion[result] < 0 and result in reduced:
-                apart.add(result)
-            elif is_local and (op.kind == Kind.CHEAP or fusion[result] >= 0):
-                until, root = last[result], fusion[result]
-                for toucher in (position, *loaders[result]):
-                    spared[toucher] += sizes[origin[result]]
-        if until == position:
-            births.update({buffer: position for buffer in step.outputs if buffer in last})
-        change[position] += op.workspace
-        change[position + 1] -= op.workspace
-        for buffer in step.inputs:
-            readers.setdefault(buffer, []).append(position)
-            if last.get(buffer, -1) < until:
-                last[buffer] = until
-        if op.kind == Kind.HEAVY:
-            solid.update(step.inputs)
-            continue
-        if op.kind == Kind.REDUCE and graph.on_cpu:
-            reduced.update(step.inputs)
-        for buffer in step.inputs:
-            if fusion.get(buffer) == root >= 0:
-                spared[position] += sizes[origin[buffer]]
-            else:
-                loaders[buffer] = *loaders.get(buffer, ()), position
-                fusion[buffer] = -1 if buffer in fusion else root
-    births.update({buffer: -1 for buffer in graph.inputs if buffer in last})
-
     spans, gaps, saved, stacked = {}, [], {}, {}
     in_place = []
+    eager = graph.on_cpu and graph.edition > 1
+    made_in_stage = {b: at for step, at in zip(steps, stage_of, strict=True) for b in step.outputs}
     for buffer, birth in births.items() if steps else ():
         if buffer in resident:
             continue
         nbytes, start = sizes[origin[buffer]], max(birth, 0)
         spans[buffer] = (stage_of[start], stage_of[last[buffer]])
-        if birth >= 0 and ops[steps[birth].op].kind <= Kind.DEAR and buffer not in apart:
+        if birth >= 0 and ops[steps[birth].op].kind <= Kind.DEAR:
             # An elementwise op writes over an operand of its own size that dies there.
             free = [
                 operand
@@ -132,11 +91,14 @@ def measure(schedule: Schedule) -> Timeline:
                 and sizes[origin[operand]] == nbytes
                 and operand in births
                 and operand not in resident
-                and origin[operand] not in graph.spared
+                and origin[operand] not in graph.intact
             ]
-            if free and len(steps[birth].outputs) == 1:
+            if free and len(steps[birth].outputs) == 1 and buffer not in apart:
                 in_place.append((birth, buffer, free, nbytes))
                 start += 1
+            elif eager and stage_of[birth] not in map(made_in_stage.get, steps[birth].inputs):
+                # A CPU runs an op as soon as its operands are there.
+                start = bisect.bisect_left(stage_of, stage_of[birth])
         change[start] += nbytes
         change[last[buffer] + 1] -= nbytes
 
@@ -159,7 +121,8 @@ def measure(schedule: Schedule) -> Timeline:
                 idle, made_in = stage + 1, phase
 
     starts = np.searchsorted(stage_of, np.arange(len(schedule.stages)))
-    live = np.cumsum(np.array(change, np.int64))
+    workspaces = np.array([ops[step.op].workspace for step in steps], np.int64)
+    live = np.cumsum(np.array(change[:-1], np.int64)) + workspaces
     seconds = [
         max(ops[step.op].least_seconds, ops[step.op].seconds - nbytes * graph.byte_seconds)
         for step, nbytes in zip(steps, spared, strict=True)
@@ -167,7 +130,7 @@ def measure(schedule: Schedule) -> Timeline:
     clock = np.cumsum([0.0, *seconds])
     gaps.sort(key=lambda gap: (gap.first - gap.end, -gap.nbytes))
     fullest = np.maximum.reduceat(live, starts) if steps else np.zeros(1, np.int64)
-    slack = (fullest[stage_of] - live[:-1]).tolist()
+    slack = (fullest[stage_of] - live).tolist()
     overwrites = [
         Overwrite(stage_of[at], result, operands, nbytes - slack[at])
         for at, result, operands, nbytes in in_place

@@ -19,7 +19,7 @@ ZERO = Value(jax.core.ShapedArray((), bool), constant=np.False_)
 
 _LARGE = 1024
 # With a known operand, others such as `pow` become much cheaper.
-_ARITHMETIC = frozenset({"add", "sub", "mul", "div"})
+_ARITHMETIC = frozenset({"add", "sub", "mul", "div", "max", "min", "select_n"})
 
 
 def by_step(graph: Graph, stage: Sequence[Step]) -> list[list[Value]]:

@@ -57,6 +57,15 @@ def test_an_unrolled_transformer_at_min_takes_under_half_of_jaxs_offload_policy(
         assert sum(map(bool, between)) > len(between) / 2
 
 
+def test_min_does_not_count_on_writing_over_a_fetched_buffer():
+    model = GPT(layers=2, width=1024, heads=16, batch=16, length=512, dtype=jnp.bfloat16)
+    shapes = on_h100(jax.eval_shape(lambda: (model.init(), model.data())))
+    fitted, scores = jaxmem.fit(gradient(model), "min", target="h100"), 16 * 16 * 512 * 512 * 2
+    assert temporaries(fitted, *shapes) < 2.5 * scores
+    estimate = fitted.plan(*shapes)._details.estimated_temporaries
+    assert estimate == pytest.approx(temporaries(fitted, *shapes), rel=0.1)
+
+
 def test_a_scan_keeps_its_budget_and_overlaps_its_copies():
     step, shapes = jax.grad(scanned()), on_h100(jax.eval_shape(lambda: stack(16, 4096, 256)))
     budget = peak(jax.jit(step), *shapes) // 2

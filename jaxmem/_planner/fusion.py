@@ -1,0 +1,71 @@
+"""Estimates which of a schedule's buffers XLA's fusion leaves in memory, and for how long."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jaxmem._planner.graph import Kind
+from jaxmem._planner.schedule import Schedule, Step
+
+
+class Fused(NamedTuple):
+    """Steps are given by their position in the whole schedule."""
+
+    births: dict[int, int]
+    """For each buffer in memory, the step that makes it, or -1 for an input."""
+    last: dict[int, int]
+    """The step after which a buffer is dead."""
+    readers: dict[int, list[int]]
+    """The latest first."""
+    apart: set[int]
+    """Buffers that would have melted but for a CPU's reduction. They overwrite nothing."""
+    spared: list[int]
+    """The bytes that fusion saves each step from reading or writing."""
+
+
+def fuse(schedule: Schedule, steps: Sequence[Step], stage_of: Sequence[int]) -> Fused:
+    graph, origin = schedule.graph, schedule.origin
+    ops, sizes = graph.ops, graph.sizes
+    end = len(steps) - 1
+
+    # Backwards, so that all the readers of a buffer are known when its producer is reached.
+    last = dict.fromkeys(graph.outputs, end)
+    solid = set(graph.outputs)  # Buffers that some reader needs in memory.
+    readers: dict[int, list[int]] = {}
+    births: dict[int, int] = {}
+    reduced: set[int] = set()  # Buffers that a reduction needs in memory, if others read them too.
+    apart: set[int] = set()
+    fusion: dict[int, int] = {}  # The step that all of a buffer's readers melt into, or -1.
+    loaders: dict[int, tuple[int, ...]] = {}  # Its readers, one for each fusion.
+    spared = [0] * len(steps)
+    for position in range(end, -1, -1):
+        step = steps[position]
+        op, until, root = ops[step.op], position, position
+        if op.kind <= Kind.DEAR and len(step.outputs) == 1 and step.outputs[0] not in solid:
+            (result,) = step.outputs
+            is_local = result in readers and stage_of[readers[result][0]] == stage_of[position]
+            is_local = is_local and origin[result] not in graph.unfused
+            if is_local and fusion[result] < 0 and result in reduced:
+                apart.add(result)
+            elif is_local and (op.kind == Kind.CHEAP or fusion[result] >= 0):
+                until, root = last[result], fusion[result]
+                for toucher in (position, *loaders[result]):
+                    spared[toucher] += sizes[origin[result]]
+        if until == position:
+            births.update({buffer: position for buffer in step.outputs if buffer in last})
+        for buffer in step.inputs:
+            readers.setdefault(buffer, []).append(position)
+            if last.get(buffer, -1) < until:
+                last[buffer] = until
+        if op.kind == Kind.HEAVY:
+            solid.update(step.inputs)
+            continue
+        if op.kind == Kind.REDUCE and graph.on_cpu:
+            reduced.update(step.inputs)
+        for buffer in step.inputs:
+            if fusion.get(buffer) == root >= 0:
+                spared[position] += sizes[origin[buffer]]
+            else:
+                loaders[buffer] = *loaders.get(buffer, ()), position
+                fusion[buffer] = -1 if buffer in fusion else root
+    births.update({buffer: -1 for buffer in graph.inputs if buffer in last})
+    return Fused(births, last, readers, apart, spared)
