@@ -93,9 +93,9 @@ class Solver:
         """With no budget. XLA reruns what is cheaper to rerun than to read, and so does this."""
         return min(self.untouched.seconds, self.search.best(UNLIMITED, thorough=False).seconds)
 
-    def _best(self, target: int) -> GraphPlan:
+    def _best(self, target: int, search: Search | None = None) -> GraphPlan:
         self.say("searching")
-        return self.search.best(target)
+        return (search or self.search).best(target)
 
     def compile(self, plan: GraphPlan) -> Executable | None:
         """None if the plan cannot be used on this device."""
@@ -126,10 +126,23 @@ class Solver:
         target = int(room * _FIRST_TARGET)
         if room >= 0 and self._best(target).peak > target:
             target = room
-        best: Executable | None = None
-        fits, fails = -math.inf, math.inf  # The estimates that were seen to.
+        found = self._corrected(self.search, budget, target) or self._near_the_floor(budget, room)
+        if found:
+            return found
+        found = self.leanest(budget)
+        spare = budget - found.memory.peak
+        if spare > 0 and found.plan and found.plan.schedule.graph.edition != self.edition:
+            return self._corrected(self._bolder, budget, found.plan.peak + spare, found) or found
+        return found
+
+    def _corrected(
+        self, search: Search, budget: int, target: int, best: Executable | None = None
+    ) -> Executable | None:
+        """Moves the estimate's target by what each compile shows. `best` is known to fit."""
+        # The estimates that were seen to.
+        fits, fails = best.plan.peak if best and best.plan else -math.inf, math.inf
         for _ in range(_ATTEMPTS if target >= 0 else 0):
-            plan = self._best(max(target, 0))
+            plan = self._best(max(target, 0), search)
             if plan.peak > target or plan.peak <= fits:
                 break
             if best and best.plan and plan.seconds > (1 - _WORTH_A_COMPILE) * best.plan.seconds:
@@ -146,7 +159,7 @@ class Solver:
                 target = plan.peak + spare - plan.peak // 50
             if not fits < target < fails and math.isfinite(fails - fits):
                 target = int(fits + fails) // 2
-        return best or self._near_the_floor(budget, room) or self.leanest(budget)
+        return best
 
     def _near_the_floor(self, budget: int, room: int) -> Executable | None:
         """The leanest plan can be many times as slow as these, and the estimates can be wrong."""
@@ -185,7 +198,7 @@ class Solver:
         if is_promising(floor * _LEANEST[1]):
             consider(self._best(int(floor * _LEANEST[1])), margin=1)
         if is_promising(_WELL_BELOW * floor):
-            consider(self._second_opinion)
+            consider(self._best(int(self._bolder.best(0).peak * _LEANEST[0]), self._bolder))
         if is_promising(_WELL_BELOW * floor * _LEANEST[1]) and self._without_offload:
             consider(self._without_offload)
         if not found:
@@ -196,11 +209,10 @@ class Solver:
         return min(ties, key=lambda step: step.plan.seconds if step.plan else 0)
 
     @functools.cached_property
-    def _second_opinion(self) -> GraphPlan:
-        """The leanest plan by the first edition, which is bolder and leaves other holes."""
+    def _bolder(self) -> Search:
+        """By the first edition. Its floor is too low, so its plans leave more room for holes."""
         graph = self.problem.graph(self.rates, self.request.rules, 1)
-        search = Search(graph, self.search.means, self._host_room)
-        return search.best(int(search.best(0).peak * _LEANEST[0]))
+        return Search(graph, self.search.means, self._host_room)
 
     def costly_rules(self) -> list[Rule]:
         """The rules without any one of which the leanest plan would be leaner."""
