@@ -44,6 +44,14 @@ def _joins_rows(node: Node) -> bool:
     return node.eqn.params["dimension"] == len(shape) - 1 and shape[-1] * itemsize >= _LONG_ROW
 
 
+def is_reshaped(value: Value) -> bool:
+    """Whether it is a matmul's result that XLA makes in another shape. Nothing writes over that."""
+    if value.node is None or value.node.name != "dot_general":
+        return False
+    _, (batch, _) = value.node.eqn.params["dimension_numbers"]
+    return len(value.shape) > len(batch) + 2
+
+
 def sums_columns(node: Node) -> bool:
     """Whether it is a large reduction over other than the last axes, as in a batch norm.
 

@@ -140,7 +140,7 @@ class Lowering:
                 trips = node.eqn.params.get("length", _WHILE_TRIPS if node.name == "while" else 1)
                 nests.append(Nest(at, tuple(self._nested(node, b) for b in node.bodies), trips))
         unfused = cpu.unfused(program.nodes) if cpu_rules else set()
-        reshaped = filter(primitives.is_reshaped, values if self.edition > 1 else ())
+        reshaped = filter(cpu.is_reshaped, values if cpu_rules else ())
         graph = Graph(
             ops,
             [value.nbytes for value in values],

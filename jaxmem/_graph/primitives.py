@@ -56,14 +56,6 @@ def base(value: Value) -> Value:
     return value
 
 
-def is_reshaped(value: Value) -> bool:
-    """Whether it is a matmul's result that XLA makes in another shape. Nothing writes over that."""
-    if value.node is None or value.node.name != "dot_general":
-        return False
-    _, (batch, _) = value.node.eqn.params["dimension_numbers"]
-    return len(value.shape) > len(batch) + 2
-
-
 def is_in_flight(value: Value) -> bool:
     """Whether `jaxmem.checkpoint` is copying the value, so that it has to stay where it is."""
     node = value.node
