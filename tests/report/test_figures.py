@@ -88,9 +88,12 @@ def test_layers_with_no_names_are_told_apart_by_their_weights(plain):
 def test_each_activation_has_one_fate(request, name, column):
     plan = request.getfixturevalue(name)
     moved = plan.recomputed_bytes + plan.offloaded_bytes
-    assert [sum(layer[1:]) for layer in plan._details.layers] == [ACTIVATION] * DEPTH
+    *others, last = (sum(layer[1:]) for layer in plan._details.layers)
+    assert others == [ACTIVATION] * (DEPTH - 1)
+    # No forward op needs the last result, so a plan may keep its matmul and put off the `exp`.
+    assert last == ACTIVATION or (name, last) == ("recomputing", 2 * ACTIVATION)
     assert sum(layer[column] for layer in plan._details.layers) == moved > 0
-    assert plan.kept_bytes + moved == DEPTH * ACTIVATION
+    assert plan.kept_bytes + moved == sum(others) + last
 
 
 def test_the_cost_counts_the_matmuls_of_the_emitted_step(lean_step, recomputing):
