@@ -19,7 +19,7 @@ from jaxmem._fit.step import Step
 from jaxmem._graph import costs, loops, selection, shardings
 from jaxmem._graph.lower import Lowering
 from jaxmem._graph.program import Program
-from jaxmem._planner.graph import EDITION, Graph
+from jaxmem._planner.graph import Graph
 from jaxmem._planner.plans import GraphPlan
 from jaxmem._report.plan import Memory
 from jaxmem._rewrite import audit, probe
@@ -173,7 +173,7 @@ class Problem:
             )
         self.devices, self.program = self.likely_devices, self.structure
 
-    def graph(self, rates: costs.Rates, rules: Sequence[Rule], edition: int = EDITION) -> Graph:
+    def graph(self, rates: costs.Rates, rules: Sequence[Rule], edition: int) -> Graph:
         is_placed = shardings.is_placed if len(self.devices) > 1 else lambda value: True
         donated = [info.donated for info in jax.tree.leaves(self.traced.args_info)]
         actions = {v: rule.action for v, rule in selection.select(self.program, rules).items()}

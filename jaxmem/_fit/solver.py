@@ -14,7 +14,8 @@ import jax
 from jaxmem._fit.problem import Executable, Problem, is_out_of_memory
 from jaxmem._fit.request import Request
 from jaxmem._graph.costs import Rates
-from jaxmem._planner.graph import EDITION, Graph, Means
+from jaxmem._planner import editions
+from jaxmem._planner.graph import Graph, Means
 from jaxmem._planner.plans import GraphPlan
 from jaxmem._planner.search import Search
 from jaxmem._rules import Action, Rule
@@ -27,8 +28,8 @@ _ATTEMPTS = 4
 _WORTH_A_COMPILE = 0.015  # Of the step's estimated time.
 _FIRST_TARGET = 0.95  # Estimates tend to be low, and a plan that misses costs a compile.
 _DOUBT = 1.3  # An estimate may be this much too high.
-_WELL_BELOW = 1.2
-_TIE = 1.002
+_WELL_BELOW = 1.2  # An estimate must be this many times below the lowest peak to earn a compile.
+_TIE = 1.002  # Among peaks this close, "min" takes the fastest plan.
 _LEANEST = (1.03, 1.25)
 """Targets for the lowest peak, over the leanest estimate. The last few percent of that estimate
 cost much time, and are often lost again in the heap's holes."""
@@ -40,7 +41,7 @@ class Solver:
     request: Request
     rates: Rates
     prefers_engine: bool = True
-    edition: int = EDITION
+    edition: int = editions.LATEST
     say: Callable[[str], None] = lambda text: None
 
     def __post_init__(self) -> None:
@@ -211,14 +212,14 @@ class Solver:
     @functools.cached_property
     def _bolder(self) -> Search:
         """By the first edition. Its floor is too low, so its plans leave more room for holes."""
-        graph = self.problem.graph(self.rates, self.request.rules, 1)
+        graph = self.problem.graph(self.rates, self.request.rules, editions.FIRST)
         return Search(graph, self.search.means, self._host_room)
 
     def costly_rules(self) -> list[Rule]:
         """The rules without any one of which the leanest plan would be leaner."""
 
         def floor(rules: tuple[Rule, ...]) -> int:
-            graph = self.problem.graph(self.rates, rules)
+            graph = self.problem.graph(self.rates, rules, self.edition)
             return self._search(graph, offload=self.request.offload).best(0, thorough=False).peak
 
         rules = self.request.rules

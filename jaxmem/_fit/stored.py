@@ -12,8 +12,7 @@ from jaxmem._fit.request import Request
 from jaxmem._fit.solver import Solver
 from jaxmem._graph.costs import Rates
 from jaxmem._graph.fingerprint import fingerprint
-from jaxmem._planner import decisions
-from jaxmem._planner.graph import EDITION
+from jaxmem._planner import decisions, editions
 from jaxmem._report.plan import Plan
 
 DAMAGE = (ValueError, TypeError, LookupError, OverflowError)
@@ -79,8 +78,8 @@ def rebuild(plan: Plan, problem: Problem, request: Request) -> tuple[Executable,
         try:
             data: Any = json.loads(plan._details.decisions)
             problem.assume(data["placement"])
-            rates, edition = Rates.from_json(data["rates"]), data.get("edition", 1)
-            if edition not in range(1, EDITION + 1):
+            rates, edition = Rates.from_json(data["rates"]), data.get("edition", editions.FIRST)
+            if edition not in range(editions.FIRST, editions.LATEST + 1):
                 raise ValueError(f"edition {edition!r} is unknown; a newer jaxmem may know it")
             solver = Solver(problem, request, rates, bool(data["engine"]), edition)
             found = decisions.decode(solver.search, data["step"])

@@ -1,16 +1,17 @@
 """Describes a program to the planner."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 
-from jaxmem._graph import comparisons, costs, cpu, demands, phases, primitives
+from jaxmem._graph import comparisons, costs, cpu, demands, gpu, phases, primitives, scatters
 from jaxmem._graph.kernels import Kernel, Kernels
 from jaxmem._graph.loops import Role, roles
 from jaxmem._graph.program import Joined, Joint, Node, Program, Value
-from jaxmem._planner.graph import EDITION, Graph, Kind, Nest, Op, Pair
+from jaxmem._planner import editions
+from jaxmem._planner.graph import Graph, Kind, Nest, Op, Pair
 from jaxmem._rules import Action
 
 _SMALLEST_COPY = 1024
@@ -25,7 +26,7 @@ class Lowering:
     actions: Mapping[Value, Action] = dataclasses.field(default_factory=dict)
     """What the user's rules say."""
     platform: str = ""
-    edition: int = EDITION
+    edition: int = editions.LATEST
 
     def step(self, program: Program, donated: Sequence[bool]) -> Graph:
         phase = phases.phases(program, None)
@@ -85,6 +86,9 @@ class Lowering:
         donated: Sequence[Value] = (),
         turn: Node | None = None,
     ) -> Graph:
+        knows_scatters = self.edition >= editions.SCATTERS
+        if knows_scatters:
+            program, phase = scatters.fold(program, phase)
         tail = set() if turn else phases.tail(program)
         chains = list(comparisons.chains(program))
         solid = {*program.outputs, *(turn.inputs if turn else ())}
@@ -110,11 +114,15 @@ class Lowering:
                 brings.setdefault(op_of[first.node], []).extend(later)
 
         ops, pairs, nests = [], [], []
-        cpu_rules = self.platform == "cpu" and self.edition > 1
+        cpu_rules = self.platform == "cpu" and self.edition >= editions.CPU_HABITS
         for at, kernel in enumerate(kernels.kernels):
             node, inputs = kernel.nodes[0], kernels.inputs(kernel)
             kind = max(primitives.kind(member) for member in kernel.nodes)
-            laid_out = _workspace(node, kernels) if kind == Kind.HEAVY else 0
+            # A scatter's result is its operand, laid out.
+            scatters_into = (
+                node.inputs[:1] if knows_scatters and primitives.is_scatter(node) else []
+            )
+            laid_out = _workspace(node, kernels, len(scatters_into)) if kind == Kind.HEAVY else 0
             ops.append(
                 Op(
                     numbers(inputs),
@@ -123,12 +131,13 @@ class Lowering:
                     0.0 if node is turn else self._seconds(kernel, inputs),
                     phase[node],
                     flops=costs.matmul_flops(node),
-                    least_seconds=0 if node is turn else costs.arithmetic(kernel.nodes, self.rates),
+                    least_seconds=0 if node is turn else self._least_seconds(kernel),
                     workspace=max(laid_out, cpu.workspace(kernel) if cpu_rules else 0),
                     pure=not primitives.has_effect(node.eqn),
                     repeatable=primitives.is_repeatable(node) and node not in tail,
                     tail=node in tail,
                     closes=cpu_rules and phase[node] > 0 and cpu.sums_columns(kernel.nodes[-1]),
+                    overwrites=any(kernels.bases([value]) for value in scatters_into),
                     brings=tuple(brings.get(at, ())),
                     label=position[kernel.nodes[-1]],
                     source=kernel,
@@ -152,6 +161,7 @@ class Lowering:
             donated=frozenset(numbers(donated)),
             unfused=frozenset(number[value] for value in unfused & number.keys()),
             intact=frozenset(numbers(reshaped)),
+            matrices={number[v]: rows for v, rows in self._matrices(program) if v in number},
             turn=op_of[turn] if turn else None,
             pairs=tuple(pairs),
             nests=tuple(nests),
@@ -162,11 +172,23 @@ class Lowering:
         )
         return demands.impose(graph, self.actions)
 
+    def _matrices(self, program: Program) -> Iterator[tuple[Value, int]]:
+        if self.platform == "gpu" and self.edition >= editions.MATRICES:
+            for value, rows in gpu.matrices(program.nodes).items():
+                if value.node and self.is_placed(value):
+                    yield value, rows
+
     def _seconds(self, kernel: Kernel, inputs: Sequence[Value]) -> float:
         first = kernel.nodes[0]
         is_excerpt = first.name in ("gather", "slice", "dynamic_slice")  # Reads only what it gives.
         read = [v for v in inputs if not (is_excerpt and v is first.inputs[0])]
         return costs.seconds(kernel.nodes, [*read, *kernel.outputs], self.rates)
+
+    def _least_seconds(self, kernel: Kernel) -> float:
+        has_body = kernel.nodes[0].bodies or kernel.nodes[0].joint
+        if has_body and self.edition >= editions.LOOP_TIMES:
+            return 0
+        return costs.arithmetic(kernel.nodes, self.rates)
 
     def _pair(
         self,
@@ -197,10 +219,10 @@ def _with(values: Sequence[Value], their: Sequence[Role], *wanted: Role) -> list
     return [value for value, role in zip(values, their, strict=True) if role in wanted]
 
 
-def _workspace(node: Node, kernels: Kernels) -> int:
-    """The views that a heavy op needs laid out in memory."""
+def _workspace(node: Node, kernels: Kernels, first: int) -> int:
+    """The views that a heavy op needs laid out in memory, from its `first` operand on."""
     total = 0
-    for value in node.inputs if not (node.bodies or node.joint) else ():
+    for value in node.inputs[first:] if not (node.bodies or node.joint) else ():
         view = value
         while kernels.is_view(view) and view.node and view.node.name in ("reshape", "squeeze"):
             view = view.node.inputs[0]

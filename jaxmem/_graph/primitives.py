@@ -56,6 +56,10 @@ def base(value: Value) -> Value:
     return value
 
 
+def is_scatter(node: Node) -> bool:
+    return node.name.startswith("scatter")
+
+
 def is_in_flight(value: Value) -> bool:
     """Whether `jaxmem.checkpoint` is copying the value, so that it has to stay where it is."""
     node = value.node

@@ -20,6 +20,7 @@ _SOURCE, _SINK = 0, 1
 _INFINITE = 2**30  # SciPy's capacities have 32 bits.
 _TOTAL_TIME = 2**26
 _CUTS = 14
+_LEANEST_PRICE = 100  # At it, saving 1% fewer bytes is worth recomputing everything.
 _ONE_LAYER = 300  # In ops, at most.
 
 Choice = NDArray[np.bool_]
@@ -44,6 +45,8 @@ def seeds(graph: Graph) -> list[Seed]:
         # With no long stream to rebuild, either pricing may be better.
         if written and len(graph.ops) <= _ONE_LAYER:
             found += _trade_offs(_Network(graph, set()))
+        if graph.turn is not None:  # Every iteration saves it, so the least is worth any time.
+            found.append(network.leanest())
         found += [network.cut(price, anchors) for price, anchors in _segmentings(graph, network)]
     distinct = {choice.tobytes(): choice for choice in found}.values()
     return [Seed(choice, *network.costs(choice)) for choice in distinct]
@@ -100,6 +103,11 @@ class _Network:
         saved = needed[self.priced]
         seconds = self.seconds[choice].sum() + self.traffic_seconds[saved].sum()
         return float(seconds), float(self.priced_bytes[saved].sum())
+
+    def leanest(self) -> Choice:
+        """The fastest of the cuts that save about the least."""
+        fastest = self.costs(self.cut(0))
+        return self.cut(_LEANEST_PRICE * self.costs(self.candidates)[0] / max(fastest[1], 1))
 
     def cut(self, price: float, anchors: tuple[int, ...] = ()) -> Choice:
         scale = _TOTAL_TIME / max(self.seconds[self.candidates].sum(), price, 1e-30)

@@ -3,12 +3,10 @@
 import dataclasses
 import enum
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-EDITION = 2
-"""Of the estimate. A stored plan keeps its peak since its own edition derives its order and copies.
-The first lacks each rule that asks for a later one."""
+from jaxmem._planner import editions
 
 
 class Kind(enum.IntEnum):
@@ -39,6 +37,8 @@ class Op:
     """Part of the update after the last gradient, so free to run as soon as it can."""
     closes: bool = False
     """Whether it ends its stage, though it is not heavy."""
+    overwrites: bool = False
+    """Whether it can write over its first input, though it is heavy."""
     brings: tuple[int, ...] = ()
     """Ops that have to be recomputed if this one is."""
     label: int = 0
@@ -100,6 +100,8 @@ class Graph:
     """The values that reach memory whatever reads them."""
     intact: frozenset[int] = frozenset()
     """The values that no op writes over."""
+    matrices: Mapping[int, int] = dataclasses.field(default_factory=dict)
+    """The values that pass a barrier as matrices, and how many of their axes are the rows."""
     demands: Demands = dataclasses.field(default_factory=Demands)
     turn: int | None = None
     """In a pair's body, the op that takes the forward results and gives the backward inputs."""
@@ -109,7 +111,7 @@ class Graph:
     """The time to read or to write a byte."""
     on_cpu: bool = False
     """There, XLA melts less into reductions, and starts each op as early as it can."""
-    edition: int = EDITION
+    edition: int = editions.LATEST
     values: Sequence[Any] = ()
     """What each value stands for. The planner does not look at it."""
 

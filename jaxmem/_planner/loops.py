@@ -82,16 +82,26 @@ class PairSearch(InnerSearch[PairPlan]):
     def _can_chunk(self, part: Range) -> bool:
         return self._may_rerun and 0 < part.chunk < part.count and part.count % part.chunk == 0
 
+    @functools.cached_property
+    def _chunk_sizes(self) -> list[int]:
+        """For bodies that save as much as their carry, nine times that, and as little as can be."""
+        length, root = self._pair.length, math.isqrt(self._pair.length)
+        sizes = set()
+        for chunk in {root, max(root // 3, 2)}:
+            # A divisor leaves no remainder, which would be compiled as a range of its own.
+            near = [k for k in range(max(2, chunk * 3 // 4), chunk * 3 // 2 + 1) if length % k == 0]
+            sizes.add(min(near, key=lambda k: abs(k - chunk), default=chunk))
+        least = self._body.best(0, repeat=length, thorough=False).offload.kept_bytes
+        if 0 < 1.5 * least < self._pair.carry_bytes:
+            sizes.add(min(math.isqrt(length * self._pair.carry_bytes // least), length // 2))
+        return sorted(sizes)
+
     def _chunked(self, budget: int) -> Iterator[PairPlan]:
         """Nested checkpoints, whose memory grows as the square root of the length."""
         length, carry = self._pair.length, self._pair.carry_bytes
         if not self._may_rerun or length < 6:
             return
-        root = math.isqrt(length)
-        for chunk in sorted({root, max(root // 3, 2)}):
-            # A divisor leaves no remainder, which would be compiled as a range of its own.
-            near = [k for k in range(max(2, chunk * 3 // 4), chunk * 3 // 2 + 1) if length % k == 0]
-            size = min(near, key=lambda k: abs(k - chunk), default=chunk)
+        for size in self._chunk_sizes:
             rest = length % size
             checkpoints = length // size * carry
             body = self._body.best(max(budget - checkpoints, 0), repeat=size, thorough=False)
@@ -112,7 +122,8 @@ class PairSearch(InnerSearch[PairPlan]):
 
     def _between(self, lean: Range) -> Iterator[Range]:
         """Bodies that save more than `lean`, from the fastest down. The levels may skip them."""
-        body, is_small = self.levels[-1].ranges[0].body, len(self._pair.body.ops) <= _SMALL_BODY
+        body = self.levels[-1].ranges[0].body
+        is_small = len(self._pair.body.ops) <= _SMALL_BODY and not self._body.loops
         for _ in range(LEVELS):
             less = int(body.peak / _STEP_DOWN)
             if less <= lean.body.peak:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from jaxmem._planner import editions
 from jaxmem._planner.fusion import fuse
 from jaxmem._planner.graph import Kind
 from jaxmem._planner.schedule import Schedule
@@ -27,7 +28,7 @@ class Gap(NamedTuple):
 
 
 class Overwrite(NamedTuple):
-    """An elementwise op that can put its result in the place of any of `operands`."""
+    """An op that can put its result in the place of any of `operands`."""
 
     stage: int
     result: int
@@ -75,18 +76,20 @@ def measure(schedule: Schedule) -> Timeline:
     change = [0] * (len(steps) + 1)
     spans, gaps, saved, stacked = {}, [], {}, {}
     in_place = []
-    eager = graph.on_cpu and graph.edition > 1
-    made_in_stage = {b: at for step, at in zip(steps, stage_of, strict=True) for b in step.outputs}
+    eager = graph.on_cpu and graph.edition >= editions.CPU_HABITS
+    staged = zip(steps, stage_of, strict=True) if eager else ()
+    made_in_stage = {buffer: at for step, at in staged for buffer in step.outputs}
     for buffer, birth in births.items() if steps else ():
         if buffer in resident:
             continue
         nbytes, start = sizes[origin[buffer]], max(birth, 0)
         spans[buffer] = (stage_of[start], stage_of[last[buffer]])
-        if birth >= 0 and ops[steps[birth].op].kind <= Kind.DEAR:
+        maker = ops[steps[start].op]
+        if birth >= 0 and (maker.kind <= Kind.DEAR or maker.overwrites):
             # An elementwise op writes over an operand of its own size that dies there.
             free = [
                 operand
-                for operand in steps[birth].inputs
+                for operand in steps[birth].inputs[: 1 if maker.overwrites else None]
                 if last[operand] == birth
                 and sizes[origin[operand]] == nbytes
                 and operand in births
@@ -134,7 +137,7 @@ def measure(schedule: Schedule) -> Timeline:
     overwrites = [
         Overwrite(stage_of[at], result, operands, nbytes - slack[at])
         for at, result, operands, nbytes in in_place
-        if nbytes > slack[at] and graph.edition > 1
+        if nbytes > slack[at] and graph.edition >= editions.LOST_OVERWRITES
     ]
     return Timeline(
         schedule,

@@ -4,6 +4,7 @@ A constant that fills a whole array depends on nothing. So XLA would make that a
 start of the step, and one array would serve every layer until the end.
 """
 
+import math
 from collections.abc import Iterable, Sequence
 
 import jax
@@ -11,6 +12,7 @@ import numpy as np
 
 from jaxmem._graph import primitives
 from jaxmem._graph.program import Node, Value
+from jaxmem._planner import editions
 from jaxmem._planner.graph import Graph, Kind
 from jaxmem._planner.schedule import Step
 
@@ -24,10 +26,11 @@ _ARITHMETIC = frozenset({"add", "sub", "mul", "div", "max", "min", "select_n"})
 
 def by_step(graph: Graph, stage: Sequence[Step]) -> list[list[Value]]:
     kernels = [graph.ops[step.op].source.nodes for step in stage]
+    extent = math.prod if graph.edition >= editions.RESHAPED_FILLS else tuple
     # A CPU's reduction takes in the work on its operand's shape. Of a broadcast that is read
     # elsewhere too, it takes the full array.
     reduced = {
-        node.inputs[0].shape
+        extent(node.inputs[0].shape)
         for nodes in (kernels if graph.on_cpu else ())
         for node in nodes
         if primitives.kind(node) == Kind.REDUCE and node.inputs[0].nbytes >= _LARGE
@@ -36,7 +39,7 @@ def by_step(graph: Graph, stage: Sequence[Step]) -> list[list[Value]]:
         _scalars(
             value
             for node in nodes
-            if node.name in _ARITHMETIC and node.outputs[0].shape in reduced
+            if node.name in _ARITHMETIC and extent(node.outputs[0].shape) in reduced
             for value in node.inputs
         )
         for nodes in kernels
@@ -50,9 +53,9 @@ def by_step(graph: Graph, stage: Sequence[Step]) -> list[list[Value]]:
 
 def _laid_out(node: Node) -> list[Value]:
     """The constants whose broadcasts a scatter or a loop needs in memory."""
-    if not (node.bodies or node.joint or node.name.startswith("scatter")):
+    if not (node.bodies or node.joint or primitives.is_scatter(node)):
         return []
-    operands = node.inputs[:1] if node.name.startswith("scatter") else node.inputs
+    operands = node.inputs[:1] if primitives.is_scatter(node) else node.inputs
     return _scalars(value for value in operands if value.nbytes >= _LARGE)
 
 

@@ -12,7 +12,7 @@ from jaxmem._graph.program import Node, Value
 from jaxmem._planner.offload import Copy
 from jaxmem._planner.plans import GraphPlan, NestPlan, PairPlan
 from jaxmem._planner.schedule import Step
-from jaxmem._rewrite import fills
+from jaxmem._rewrite import fills, matrices
 from jaxmem._rewrite.replay import Scope, bind_if_sound
 from jaxmem._transfer.barrier import barrier, has_buffer
 from jaxmem._transfer.routes import Place, Route
@@ -88,8 +88,16 @@ class Stages:
         keys = [key for key in needed if key in self.held]
         if any(has_buffer(self.held[key]) for key in keys):
             keys = list(dict.fromkeys(keys + self._unpinned))
-            self.held.update(zip(keys, barrier([self.held[key] for key in keys]), strict=True))
+            rows = {key: count for key in keys if (count := self._rows(key))}
+            given = {key: matrices.merged(self.held[key], count) for key, count in rows.items()}
+            passed = barrier([given.get(key, self.held[key]) for key in keys])
+            for key, array in zip(keys, passed, strict=True):
+                self.held[key] = matrices.like(self.held[key], array) if key in rows else array
             self._unpinned = []
+
+    def _rows(self, key: Key) -> int | None:
+        schedule = self.plan.schedule
+        return schedule.graph.matrices.get(schedule.origin[key]) if isinstance(key, int) else None
 
     def _put(self, key: Key, array: Any) -> None:
         self.held[key] = array

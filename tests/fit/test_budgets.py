@@ -8,10 +8,11 @@ import pytest
 
 import jaxmem
 from benchmarks.measure import hand_jit, matmul_flops
-from benchmarks.models import GPT, GRU, ResNet, gradient, train_step
+from benchmarks.models import GPT, GRU, ResNet, gradient, nested, through, train_step, unwrapped
 from tests.support import (
     assert_close,
     finish,
+    normal,
     peak,
     scanned,
     stack,
@@ -183,10 +184,11 @@ def test_just_below_the_peak_of_saved_dots_a_long_scan_reruns_few_of_them():
     assert matmul_flops(fitted, *args) < 1.1 * matmul_flops(jax.jit(step), *args)
 
 
-def test_a_constant_factor_before_a_softmax_takes_no_array_of_its_own():
+@pytest.mark.parametrize("shape", [(512, 512), (2, 256, 512)])
+def test_a_constant_factor_before_a_softmax_takes_no_array_of_its_own(shape):
     def leanest(scale):
         def block(x, w):
-            return x + jax.nn.softmax(scale(x @ w @ x.T)) @ x
+            return x + jax.nn.softmax(scale(x @ w @ x.T).reshape(shape)).reshape(512, 512) @ x
 
         step = jax.grad(unrolled(block))
         return temporaries(jaxmem.fit(step, "min"), *unstacked(3, 512, 16))
@@ -205,3 +207,19 @@ def test_a_mask_that_jax_lifts_out_of_a_scan_is_not_held_at_full_size():
     masks = [v.aval for e in scans for v in e.invars if v.aval.dtype == bool]
     assert masks and not any(mask.shape == args[1].shape for mask in masks)
     assert_close(fitted(*args), jax.jit(step)(*args))
+
+
+def test_a_simulation_that_saves_less_than_its_carry_beats_nested_checkpoints():
+    def loss(speed, u, wrap):
+        def advance(state, _):
+            u, v = state
+            v = v + 0.1 * speed * (jnp.roll(u, 1) - u) - 0.01 * jnp.sin(u)
+            return u + 0.1 * v, v
+
+        return (through(advance, (u, u), jnp.zeros(256), wrap)[0] ** 2).mean()
+
+    args = normal(0, 4096) ** 2 / 9, normal(1, 4096)
+    theirs = hand_jit(jax.grad(functools.partial(loss, wrap=nested)))
+    fitted = jaxmem.fit(jax.grad(functools.partial(loss, wrap=unwrapped)), "min", offload=False)
+    assert temporaries(fitted, *args) < temporaries(theirs, *args)
+    assert_close(fitted(*args), theirs(*args))

@@ -12,7 +12,7 @@ from benchmarks.h100 import on_h100
 from benchmarks.models import GPT, gradient
 from jaxmem._rewrite import audit
 from tests import sharded
-from tests.support import peak, scanned, stack, temporaries
+from tests.support import peak, scanned, stack, temporaries, unrolled
 
 pytestmark = [
     pytest.mark.h100,
@@ -91,3 +91,14 @@ def test_four_cards_each_offload_their_own_shard(layout, mode):
         assert temporaries(fitted, *args) <= temporaries(plain, *args) / 3
         sharded.assert_moves_only_shards(fitted, plain, args)
         assert copies(fitted.lower(*args).compile().as_text())
+
+
+def test_an_activation_function_writes_over_a_matmuls_result_of_three_axes():
+    def gradient_with(wrap):
+        return jax.grad(unrolled(wrap(lambda x, w: x + jax.nn.gelu(x @ w[0]) @ w[1])))
+
+    weights = [(jnp.zeros((64, 256)), jnp.zeros((256, 64)))] * 3
+    shapes = on_h100((weights, jax.ShapeDtypeStruct((16, 8192, 64), jnp.float32)))
+    budget = peak(jax.jit(gradient_with(jax.checkpoint)), *shapes)
+    fitted = jaxmem.fit(gradient_with(lambda block: block), budget, offload=False, target="h100")
+    assert peak(fitted, *shapes) <= budget

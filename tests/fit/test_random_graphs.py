@@ -13,6 +13,7 @@ from jaxmem._fit.call import Call
 from jaxmem._fit.problem import Problem
 from jaxmem._fit.step import Step
 from jaxmem._graph import costs
+from jaxmem._planner import editions
 from jaxmem._planner.graph import Means
 from jaxmem._planner.search import Search
 from jaxmem._transfer import selfcheck
@@ -83,7 +84,7 @@ def test_any_decisions_give_the_plain_results_by_either_route(seed, route):
     step, rng = Step.of(fun, {}), np.random.default_rng(seed)
     problem = Problem(step, Call.raw(step, args, {}), None)
     problem.assume({})
-    graph = problem.graph(costs.CPU, ())
+    graph = problem.graph(costs.CPU, (), editions.LATEST)
     link = dataclasses.replace(costs.CPU.link, prefetch_in_loops=route is EngineRoute)
     search = Search(graph, Means(True, link))
     choice = np.array([op.repeatable and rng.random() < 0.5 for op in graph.ops])

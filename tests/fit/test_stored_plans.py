@@ -72,17 +72,38 @@ def gated(weights, x):
     return jax.grad(loss)(weights, x)
 
 
-@pytest.mark.parametrize("edition", [1, 2])
-def test_a_plan_makes_the_copies_that_it_was_stored_with(edition):
-    plan = jaxmem.Plan.load(FIXTURES / f"edition-{edition}.json")
+def looked_up(weights, x):
+    numbers = jax.lax.GatherDimensionNumbers((1, 2), (0,), (0,))
+
+    def loss(weights, x):
+        for w in weights:
+            y = jax.lax.dot_general(x, w, (((2,), (0,)), ((), ())))
+            at = jax.lax.broadcasted_iota("int32", (1, 1), 0)
+            row = jax.lax.gather(y, at, numbers, (1, *y.shape[1:]), mode="promise_in_bounds")
+            x = jax.lax.mul(jax.lax.sin(y), jax.lax.broadcast_in_dim(row, y.shape, (0, 1, 2)))
+        return jax.lax.reduce_sum(x, (0, 1, 2))
+
+    return jax.grad(loss)(weights, x)
+
+
+@pytest.mark.parametrize(
+    ("name", "step"),
+    [
+        ("edition-1", gated),
+        ("edition-2", gated),
+        ("edition-2-lookups", looked_up),
+        ("edition-3", looked_up),
+    ],
+)
+def test_a_plan_makes_the_copies_that_it_was_stored_with(name, step):
+    plan = jaxmem.Plan.load(FIXTURES / f"{name}.json")
     weights, x = unstacked(6)
     args = weights, x.reshape(4, 128, 32)
-    fitted = jaxmem.fit(gated, plan=plan)
-    stores = re.findall(
-        r"@jaxmem_store_start.*-> tensor<4x128x32xf32>", fitted.lower(*args).as_text()
-    )
-    assert len(stores) * x.nbytes == plan.offloaded_bytes
-    assert_close(fitted(*args), jax.jit(gated)(*args))
+    fitted = jaxmem.fit(step, plan=plan)
+    text = fitted.lower(*args).as_text()
+    rows = re.findall(r"@jaxmem_store_start.*-> tensor<(\d+)x128x32xf32>", text)
+    assert sum(map(int, rows)) * args[1][0].nbytes == plan.offloaded_bytes
+    assert_close(fitted(*args), jax.jit(step)(*args))
 
 
 def test_decisions_of_a_later_edition_are_refused(plan):

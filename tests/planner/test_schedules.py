@@ -1,6 +1,9 @@
 """The shape of the schedules that the search finds."""
 
+import functools
+
 import jax
+import jax.numpy as jnp
 
 from benchmarks.models import GPT, gradient
 from jaxmem._graph import costs, loops
@@ -9,12 +12,16 @@ from jaxmem._planner.graph import Means
 from jaxmem._planner.search import Search
 
 
+def graph_of(step, *args):
+    program = loops.build(jax.jit(step).trace(*args).jaxpr)
+    lowering = Lowering(costs.CPU, lambda value: True, platform="cpu")
+    return lowering.step(program, [False] * len(program.inputs))
+
+
 def test_a_residual_stream_is_not_rebuilt_from_its_first_layer():
     model = GPT(layers=4)
     args = jax.eval_shape(lambda: (model.init(), model.data()))
-    program = loops.build(jax.jit(gradient(model)).trace(*args).jaxpr)
-    lowering = Lowering(costs.CPU, lambda value: True, platform="cpu")
-    graph = lowering.step(program, [False] * len(program.inputs))
+    graph = graph_of(gradient(model), *args)
     plan = Search(graph, Means(recompute=True, link=None)).best(2**60, thorough=False)
 
     def adds_to_the_stream(step):
@@ -25,3 +32,16 @@ def test_a_residual_stream_is_not_rebuilt_from_its_first_layer():
     stream = [step for step in steps if adds_to_the_stream(step)]
     assert sum(not step.again for step in stream) >= 2 * model.layers
     assert sum(step.again for step in stream) <= 1
+
+
+def test_a_loop_over_large_operands_takes_the_time_of_its_iterations():
+    def seconds(unroll):
+        def loss(xs):
+            if unroll:
+                return functools.reduce(lambda h, x: jnp.sin(h * x), list(xs), xs[0]).sum()
+            return jax.lax.scan(lambda h, x: (jnp.sin(h * x), None), xs[0], xs)[0].sum()
+
+        graph = graph_of(jax.grad(loss), jax.ShapeDtypeStruct((8, 2**20), jnp.float32))
+        return Search(graph, Means(recompute=False, link=None)).untouched().seconds
+
+    assert seconds(unroll=False) < 2 * seconds(unroll=True)

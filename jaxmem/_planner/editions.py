@@ -1,0 +1,19 @@
+"""The edition in which each rule of the estimate and of the rewrite came in.
+
+A stored plan keeps its peak because the rules of its own edition derive its order and its copies.
+"""
+
+CPU_HABITS = 2
+"""`_graph/cpu.py`, and that a CPU starts each op as early as it can."""
+LOST_OVERWRITES = 2
+"""Nothing writes over a buffer that is copied off the device."""
+SCATTERS = 3
+"""A scatter writes over its operand, and takes in the sum that follows it."""
+RESHAPED_FILLS = 3
+"""A constant is pinned though a reshape lies between it and a CPU's reduction."""
+MATRICES = 3
+"""`_graph/gpu.py`."""
+LOOP_TIMES = 3
+"""An op with a body takes the time of that body alone, however large its operands are."""
+
+FIRST, LATEST = 1, 3
