@@ -88,7 +88,7 @@ class Lowering:
     ) -> Graph:
         knows_scatters = self.edition >= editions.SCATTERS
         if knows_scatters:
-            program, phase = scatters.fold(program, phase)
+            program, phase = scatters.simplify(program, phase)
         tail = set() if turn else phases.tail(program)
         chains = list(comparisons.chains(program))
         solid = {*program.outputs, *(turn.inputs if turn else ())}

@@ -1,11 +1,8 @@
-"""Turns `x + scatter_add(zeros, ...)` into `scatter_add(x, ...)`.
-
-That is how the gradient of a lookup joins another: a label's logit, or a tied embedding's row. XLA
-folds it so too, but not across a barrier. The zeros would then be one more array of all the logits.
-"""
+"""Does for the gradients of lookups what XLA would do if no barriers stood in its way."""
 
 import collections
 import dataclasses
+from collections.abc import Iterator
 
 import jax
 import numpy as np
@@ -13,13 +10,25 @@ import numpy as np
 from jaxmem._graph import primitives
 from jaxmem._graph.program import Node, Program, Value
 
+_Phases = dict[Node, int]
+"""In the order of the nodes."""
 
-def fold(program: Program, phase: dict[Node, int]) -> tuple[Program, dict[Node, int]]:
-    """A copy of both, in which each such scatter stands in the place of its sum."""
-    reads = collections.Counter(value for node in program.nodes for value in node.inputs)
+
+def simplify(program: Program, phase: _Phases) -> tuple[Program, _Phases]:
+    """Returns copies. The same values are there, but a value's `node` may not be."""
+    phase = _with_late_slices(_folded({node: phase[node] for node in program.nodes}, program))
+    return Program(program.inputs, list(phase), program.outputs), phase
+
+
+def _folded(phase: _Phases, program: Program) -> _Phases:
+    """Turns `x + scatter_add(zeros, ...)` into `scatter_add(x, ...)`.
+
+    For the logit of a label, the zeros would be one more array of all the logits.
+    """
+    reads = collections.Counter(value for node in phase for value in node.inputs)
     reads.update(program.outputs)
-    standing = {node: node for node in program.nodes}
-    for node in program.nodes:
+    standing = {node: node for node in phase}
+    for node in phase:
         for term, other in (node.inputs[::-1], node.inputs) if node.name == "add_any" else ():
             scatter = term.node
             is_own = scatter and reads[term] == 1 and phase[scatter] == phase[node]
@@ -28,8 +37,7 @@ def fold(program: Program, phase: dict[Node, int]) -> tuple[Program, dict[Node, 
                 inputs = [other, *scatter.inputs[1:]]
                 standing[node] = dataclasses.replace(scatter, inputs=inputs, outputs=node.outputs)
                 break
-    folded = Program(program.inputs, list(standing.values()), program.outputs)
-    return folded, {new: phase[old] for old, new in standing.items()}
+    return {new: phase[old] for old, new in standing.items()}
 
 
 def _can_start_from(scatter: Node, other: Value) -> bool:
@@ -41,3 +49,36 @@ def _can_start_from(scatter: Node, other: Value) -> bool:
     is_zero = is_literal and not fill.shape and not np.any(fill.constant)
     # The updates wait for `other` in place of the result.
     return is_zero and operand.aval == other.aval and updates.nbytes < operand.nbytes
+
+
+def _with_late_slices(phase: _Phases) -> _Phases:
+    """Where lookups were concatenated, each scatter cuts out its own part of the gradient.
+
+    One split for all would hold that gradient twice.
+    """
+    readers: dict[Value, list[Node]] = collections.defaultdict(list)
+    for node in phase:
+        for value in node.inputs:
+            readers[value].append(node)
+    before: dict[Node, list[Node]] = collections.defaultdict(list)
+    gone = set()
+    for node in phase:
+        if node.name == "split" and not any(node.inputs[0].aval.sharding.spec):
+            found = [readers[part] for part in node.outputs]
+            scatters = [own[0] for own in found if len(own) == 1 and primitives.is_scatter(own[0])]
+            if len(scatters) == len(found) and all(phase[s] == phase[node] for s in scatters):
+                gone.add(node)
+                for scatter, part in zip(scatters, _slices(node), strict=True):
+                    before[scatter].append(part)
+    return {new: phase[old] for old in phase if old not in gone for new in (*before[old], old)}
+
+
+def _slices(split: Node) -> Iterator[Node]:
+    axis, whole = split.eqn.params["axis"], split.inputs[0].aval.shape
+    start, limit = [0] * len(whole), list(whole)
+    for var, part in zip(split.eqn.outvars, split.outputs, strict=True):
+        limit[axis] = start[axis] + part.aval.shape[axis]
+        params = {"start_indices": tuple(start), "limit_indices": tuple(limit), "strides": None}
+        eqn = split.eqn.replace(primitive=jax.lax.slice_p, params=params, outvars=[var])
+        yield dataclasses.replace(split, eqn=eqn, outputs=[part])
+        start[axis] = limit[axis]

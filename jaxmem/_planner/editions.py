@@ -8,7 +8,7 @@ CPU_HABITS = 2
 LOST_OVERWRITES = 2
 """Nothing writes over a buffer that is copied off the device."""
 SCATTERS = 3
-"""A scatter writes over its operand, and takes in the sum that follows it."""
+"""`_graph/scatters.py`, and that a scatter writes over its operand."""
 RESHAPED_FILLS = 3
 """A constant is pinned though a reshape lies between it and a CPU's reduction."""
 MATRICES = 3

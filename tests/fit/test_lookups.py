@@ -60,3 +60,22 @@ def test_a_scatter_into_other_than_zeros_keeps_its_operand(fill):
     fitted = jaxmem.fit(step, "min")
     assert temporaries(fitted, *args) < temporaries(jax.jit(step), *args)
     assert_close(fitted(*args), jax.jit(step)(*args))
+
+
+def test_each_of_concatenated_lookups_cuts_out_its_own_part_of_the_gradient():
+    edges = np.random.default_rng(0).integers(512, size=(3, 8192))
+
+    def block(x, w):
+        messages = jnp.concatenate([x[ends] for ends in edges], -1)
+        scores = jnp.sin(messages @ w[:3].reshape(96, 1))
+        return x + jax.ops.segment_sum(scores, edges[1], 512) / 9
+
+    step, args = jax.grad(unrolled(block), (0, 1)), unstacked(3)
+    fitted = jaxmem.fit(step, "min", offload=False)
+    assert_close(fitted(*args), jax.jit(step)(*args))
+    shapes = [
+        eqn.invars[0].aval.shape
+        for eqn in fitted.trace(*args).jaxpr.eqns
+        if eqn.primitive is jax.lax.slice_p
+    ]
+    assert shapes.count((8192, 96)) == 3 * len(edges)
