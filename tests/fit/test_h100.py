@@ -94,11 +94,9 @@ def test_four_cards_each_offload_their_own_shard(layout, mode):
 
 
 def test_an_activation_function_writes_over_a_matmuls_result_of_three_axes():
-    def gradient_with(wrap):
-        return jax.grad(unrolled(wrap(lambda x, w: x + jax.nn.gelu(x @ w[0]) @ w[1])))
-
+    step = jax.grad(unrolled(lambda x, w: x + jax.nn.gelu(x @ w[0]) @ w[1]))
     weights = [(jnp.zeros((64, 256)), jnp.zeros((256, 64)))] * 3
     shapes = on_h100((weights, jax.ShapeDtypeStruct((16, 8192, 64), jnp.float32)))
-    budget = peak(jax.jit(gradient_with(jax.checkpoint)), *shapes)
-    fitted = jaxmem.fit(gradient_with(lambda block: block), budget, offload=False, target="h100")
-    assert peak(fitted, *shapes) <= budget
+    fitted, hidden = jaxmem.fit(step, "min", offload=False, target="h100"), 16 * 8192 * 256 * 4
+    # Two hidden arrays and three narrow ones, and room for a hole in the heap.
+    assert temporaries(fitted, *shapes) < 3.25 * hidden
