@@ -107,11 +107,12 @@ class Lowering:
         def numbers(these: Iterable[Value]) -> tuple[int, ...]:
             return tuple(number[value] for value in kernels.bases(these))
 
+        maker = {value: at for node, at in op_of.items() for value in node.outputs}
         brings: dict[int, list[int]] = {}
         for first, *derived in chains:
-            if first.node in op_of:
-                later = [op_of[value.node] for value in derived if value.node in op_of]
-                brings.setdefault(op_of[first.node], []).extend(later)
+            if first in maker:
+                later = [maker[value] for value in derived if value in maker]
+                brings.setdefault(maker[first], []).extend(later)
 
         ops, pairs, nests = [], [], []
         cpu_rules = self.platform == "cpu" and self.edition >= editions.CPU_HABITS
@@ -119,10 +120,8 @@ class Lowering:
             node, inputs = kernel.nodes[0], kernels.inputs(kernel)
             kind = max(primitives.kind(member) for member in kernel.nodes)
             # A scatter's result is its operand, laid out.
-            scatters_into = (
-                node.inputs[:1] if knows_scatters and primitives.is_scatter(node) else []
-            )
-            laid_out = _workspace(node, kernels, len(scatters_into)) if kind == Kind.HEAVY else 0
+            scatters_in = knows_scatters and primitives.is_scatter(node)
+            laid_out = _workspace(node, kernels, int(scatters_in)) if kind == Kind.HEAVY else 0
             ops.append(
                 Op(
                     numbers(inputs),
@@ -137,7 +136,7 @@ class Lowering:
                     repeatable=primitives.is_repeatable(node) and node not in tail,
                     tail=node in tail,
                     closes=cpu_rules and phase[node] > 0 and cpu.sums_columns(kernel.nodes[-1]),
-                    overwrites=any(kernels.bases([value]) for value in scatters_into),
+                    overwrites=scatters_in and bool(kernels.bases(node.inputs[:1])),
                     brings=tuple(brings.get(at, ())),
                     label=position[kernel.nodes[-1]],
                     source=kernel,

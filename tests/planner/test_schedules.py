@@ -45,3 +45,13 @@ def test_a_loop_over_large_operands_takes_the_time_of_its_iterations():
         return Search(graph, Means(recompute=False, link=None)).untouched().seconds
 
     assert seconds(unroll=False) < 2 * seconds(unroll=True)
+
+
+def test_a_folded_scatter_is_recomputed_with_the_maximum_that_it_is_compared_with():
+    def largest_slope(x):
+        return jax.grad(lambda x: jnp.sin(x[jnp.array([1, 1])]).sum() + jnp.sin(x).sum())(x).max()
+
+    graph = graph_of(jax.grad(largest_slope), jax.ShapeDtypeStruct((64, 64), jnp.float32))
+    names = [op.source.nodes[-1].name for op in graph.ops]
+    tied = [(names[at], names[other]) for at, op in enumerate(graph.ops) for other in op.brings]
+    assert tied == [("scatter-add", "reduce_max")]
