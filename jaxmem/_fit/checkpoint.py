@@ -131,7 +131,7 @@ def _plan(
     rates = costs.typical(jax.default_backend())
     graph = Lowering(rates, lambda value: True, actions).layer(joined, moved)
     link = dataclasses.replace(rates.link, prefetch_in_loops=False)
-    means = Means(recompute=True, link=link, restacks=not route.stacks_bare)
+    means = Means(recompute=True, link=link, restacks=not route.stacks_bare, loosens=True)
     plan = Search(graph, means, is_stacked=is_stacked).untouched()
     return Halves(joined, plan, emit.setting(route), 1, is_stacked)
 

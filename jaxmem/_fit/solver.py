@@ -27,6 +27,7 @@ from jaxmem._units import format_bytes
 UNLIMITED = 2**61
 _ATTEMPTS = 4
 _WORTH_A_COMPILE = 0.015  # Of the step's estimated time.
+_WELL_AHEAD = 0.95  # The same, for what earns a second search.
 _FIRST_TARGET = 0.95  # Estimates tend to be low, and a plan that misses costs a compile.
 _DOUBT = 1.3  # An estimate may be this much too high.
 _WELL_BELOW = 1.2  # An estimate must be this many times below the lowest peak to earn a compile.
@@ -77,7 +78,7 @@ class Solver:
     def _must_offload(self) -> bool:
         return any(rule.action == Action.OFFLOAD for rule in self.request.rules)
 
-    def _search(self, graph: Graph, *, offload: bool) -> Search:
+    def _search(self, graph: Graph, *, offload: bool, loosens: bool = False) -> Search:
         link, is_cpu = None, self.problem.devices[0].platform == "cpu"
         if offload and self.uses_engine:
             link = self.rates.link
@@ -85,26 +86,36 @@ class Solver:
             # On a CPU that route saves nothing, since the host's memory is the device's.
             link = dataclasses.replace(self.rates.link, prefetch_in_loops=False)
         restacks = link is None or is_cpu or self.uses_engine
-        return Search(graph, Means(self.request.recompute, link, restacks), self._host_room)
+        return Search(
+            graph, Means(self.request.recompute, link, restacks, loosens), self._host_room
+        )
 
     @functools.cached_property
     def search(self) -> Search:
         may_offload = self.request.offload and (self._host_room > 0 or self._must_offload)
-        return self._search(self.graph, offload=may_offload)
+        return self._search(self.graph, offload=may_offload, loosens=True)
+
+    @functools.cached_property
+    def _pinned(self) -> Search:
+        """With barriers in every body, which the lowest peak needs."""
+        if not self.untouched.has_loose_body:
+            return self.search
+        means = dataclasses.replace(self.search.means, loosens=False)
+        return Search(self.graph, means, self._host_room)
 
     @functools.cached_property
     def untouched(self) -> GraphPlan:
         """The plan that keeps everything, which the others are measured against."""
-        return Search(self.graph, Means(recompute=False, link=None)).untouched()
+        return Search(self.graph, Means(recompute=False, link=None, loosens=True)).untouched()
 
     @property
     def least_seconds(self) -> float:
         """With no budget. XLA reruns what is cheaper to rerun than to read, and so does this."""
         return min(self.untouched.seconds, self.search.best(UNLIMITED, thorough=False).seconds)
 
-    def _best(self, target: int, search: Search | None = None) -> GraphPlan:
+    def _best(self, target: int, search: Search) -> GraphPlan:
         self.say("searching")
-        return (search or self.search).best(target)
+        return search.best(target)
 
     def compile(self, plan: GraphPlan) -> Executable | None:
         """None if the plan cannot be used on this device."""
@@ -134,16 +145,27 @@ class Solver:
             return plain
         room = budget - (plain.memory.fixed if plain else self._fixed_estimate())
         target = int(room * _FIRST_TARGET)
-        if room >= 0 and self._best(target).peak > target:
+        if room >= 0 and self._best(target, self.search).peak > target:
             target = room
-        found = self._corrected(self.search, budget, target) or self._near_the_floor(budget, room)
-        if found:
+        found = self._corrected(self.search, budget, target)
+        if self._may_need_barriers(budget, found):
+            found = self._corrected(self._pinned, budget, target, found)
+        if found := found or self._near_the_floor(budget, room):
             return found
         found = self.leanest(budget)
         spare = budget - found.memory.peak
         if spare > 0 and found.plan and found.plan.schedule.graph.edition != self.edition:
             return self._corrected(self._bolder, budget, found.plan.peak + spare, found) or found
         return found
+
+    def _may_need_barriers(self, budget: int, found: Executable | None) -> bool:
+        """Whether a plan with a loose body was over the budget, and well ahead of `found`."""
+        seconds = found.plan.seconds if found and found.plan else math.inf
+        return any(
+            plan.has_loose_body and plan.seconds < _WELL_AHEAD * seconds
+            for plan, step in self._compiled.items()
+            if step is None or step.memory.peak > budget
+        )
 
     def _corrected(
         self, search: Search, budget: int, target: int, best: Executable | None = None
@@ -173,8 +195,9 @@ class Solver:
 
     def _near_the_floor(self, budget: int, room: int) -> Executable | None:
         """The leanest plan can be many times as slow as these, and the estimates can be wrong."""
-        floor = self.search.best(0).peak
-        plans = [self._best(int(floor * _LEANEST[-1]))] if floor <= _DOUBT * room else []
+        floor = self._pinned.best(0).peak
+        is_near = floor <= _DOUBT * room
+        plans = [self._best(int(floor * _LEANEST[-1]), self._pinned)] if is_near else []
         if plans and self._without_offload:
             plans.append(self._without_offload)
         for plan in sorted(plans, key=lambda plan: plan.seconds):
@@ -191,7 +214,7 @@ class Solver:
 
     def leanest(self, budget: int = 0) -> Executable:
         """The lowest peak found. It stops early inside `budget`, and is the same otherwise."""
-        plain, floor = self.problem.plain, self.search.best(0).peak
+        plain, floor = self.problem.plain, self._pinned.best(0).peak
         found = [plain] if plain and not self.request.rules else []
 
         def is_promising(estimate: float) -> bool:
@@ -203,10 +226,10 @@ class Solver:
                 found.append(step)
 
         if is_promising(_WELL_BELOW * floor):
-            consider(self._best(int(floor * _LEANEST[0])))
+            consider(self._best(int(floor * _LEANEST[0]), self._pinned))
         # From here on, the estimate has proved too low. The next plan may tie, and be much faster.
         if is_promising(floor * _LEANEST[1]):
-            consider(self._best(int(floor * _LEANEST[1])), margin=1)
+            consider(self._best(int(floor * _LEANEST[1]), self._pinned), margin=1)
         if is_promising(_WELL_BELOW * floor):
             consider(self._best(int(self._bolder.best(0).peak * _LEANEST[0]), self._bolder))
         if is_promising(_WELL_BELOW * floor * _LEANEST[1]) and self._without_offload:

@@ -15,6 +15,8 @@ CACHE_BYTES = 2**20
 """About what a core has to itself."""
 TRIP_OPS = 4
 """Those of a loop itself: its test, two counters, and a slice."""
+SPOT_BYTES = 2**18
+"""The engine makes a smaller copy on the spot. See `ffi/cpu.cc`."""
 _LONG_ROW = 128  # In bytes.
 _LARGE = 2**16
 _WIDE = 2  # Times a matmul's operands, which have to wait in its result's place.

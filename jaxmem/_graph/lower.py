@@ -6,7 +6,17 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 import jax
 import jax.numpy as jnp
 
-from jaxmem._graph import comparisons, costs, cpu, demands, gpu, phases, primitives, scatters
+from jaxmem._graph import (
+    comparisons,
+    costs,
+    cpu,
+    demands,
+    gpu,
+    launches,
+    phases,
+    primitives,
+    scatters,
+)
 from jaxmem._graph.bodies import Role, roles
 from jaxmem._graph.kernels import Kernel, Kernels
 from jaxmem._graph.program import Joined, Joint, Node, Program, Value
@@ -172,6 +182,7 @@ class Lowering:
             byte_seconds=1 / self.rates.memory_bytes,
             cache_bytes=cpu.CACHE_BYTES * prices_chunks,
             trip_seconds=cpu.TRIP_OPS * self.rates.op_seconds * prices_chunks,
+            spot_bytes=cpu.SPOT_BYTES * (cpu_rules and self.edition >= editions.SPOT_COPIES),
             on_cpu=self.platform == "cpu",
             edition=self.edition,
             values=values,
@@ -203,15 +214,20 @@ class Lowering:
         numbers: Callable[[Iterable[Value]], tuple[int, ...]],
     ) -> Pair:
         forward, taken = joint.forward, roles(joint.forward.eqn)[0]
+        length = forward.eqn.params.get("length", 1)
+        bodies = tuple(self._joined(joint, way) for way in joint.ways)
+        if length > 1 and self.edition >= editions.LAUNCHES:
+            bodies = tuple(launches.priced(body, self.rates) for body in bodies)
         return Pair(
             op_of[forward],
             op_of[joint.backward],
             numbers(forward.outputs[-1:])[0],
-            tuple(self._joined(joint, way) for way in joint.ways),
-            forward.eqn.params.get("length", 1),
+            bodies,
+            length,
             sum(value.nbytes for value in _with(joint.ways[0].body.inputs, taken, Role.CARRY)),
             {at: numbers([v]) for at, v in enumerate(forward.operands) if taken[at] != Role.CARRY},
             is_choice=forward.name == "cond",
+            unroll=launches.unroll(forward),
         )
 
     def _is_movable(self, value: Value) -> bool:

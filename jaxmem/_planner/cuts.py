@@ -59,8 +59,7 @@ class _Network:
         """`written` has values that reach memory, though no heavy op touches them."""
         self.graph = graph
         ops, producer = graph.ops, graph.producer
-        self.waiting = {v for at, op in enumerate(ops) for v in op.inputs if graph.waits(v, at)}
-        self.waiting -= graph.lasting
+        self.waiting = graph.waiting - graph.lasting
         last_phase = max((op.phase for op in ops), default=0)
         self.candidates = np.array([op.repeatable and op.phase < last_phase for op in ops], bool)
         # An op that only a later phase reads is moved there, not repeated.

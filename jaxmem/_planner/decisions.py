@@ -3,6 +3,7 @@
 The order and the copies are derived anew from these, so no stored number can make a step wrong.
 """
 
+import dataclasses
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ def encode(plan: GraphPlan) -> dict[str, Any]:
         "chunks": [[ops[start].label, ops[end - 1].label] for start, end in plan.chunks],
         "temporaries": plan.budget,
         "repeat": plan.repeat,
+        "loose": plan.is_loose,
         "inner": [
             [encode(body) for body in inner.bodies]
             if isinstance(inner, NestPlan)
@@ -48,7 +50,8 @@ def decode(search: Search, data: Any) -> GraphPlan:
     choice = np.array([op.repeatable and op.label in labels for op in search.graph.ops], bool)
     repeat = int(data["repeat"]) if search.graph.turn is not None else 1
     chunks = _chunks(search.graph, data.get("chunks", ())) if search.means.recompute else ()
-    return search.evaluate(choice, tuple(inner), int(data["temporaries"]), max(repeat, 1), chunks)
+    plan = search.evaluate(choice, tuple(inner), int(data["temporaries"]), max(repeat, 1), chunks)
+    return plan if data.get("loose") else dataclasses.replace(plan, is_loose=False)
 
 
 def _chunks(graph: Graph, labels: Any) -> Chunks:

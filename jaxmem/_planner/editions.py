@@ -27,5 +27,9 @@ MELTED = 4
 """`_graph/cpu.py`: the matmuls that melt into a softmax, and what random bits take."""
 SUBSTITUTES = 4
 """`_rewrite/substitutes.py`. It goes by the edition of the program."""
+LAUNCHES = 5
+"""`_graph/launches.py`: a scan's body of small ops is priced by its kernels, and can be loose."""
+SPOT_COPIES = 5
+"""A CPU makes a small copy on the spot: its calls are cheap, and nothing overlaps with it."""
 
-FIRST, LATEST = 1, 4
+FIRST, LATEST = 1, 5

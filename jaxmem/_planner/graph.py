@@ -65,6 +65,8 @@ class Pair:
     """For each input of a body that the backward loop may read again, its source outside."""
     is_choice: bool = False
     """Whether just one of the bodies runs. Otherwise there is only one."""
+    unroll: int = 1
+    """How many iterations the user has asked for in each trip."""
 
     @functools.cached_property
     def bulk(self) -> int:
@@ -122,6 +124,10 @@ class Graph:
     """So many of the bytes last written take no such time."""
     trip_seconds: float = 0
     """What a loop itself takes for an iteration."""
+    launch_seconds: float = 0
+    """What a kernel takes to start, in a scan's body of so small ops that this decides its time."""
+    spot_bytes: int = 0
+    """A smaller copy is made by the thread that computes."""
     on_cpu: bool = False
     """There, XLA melts less into reductions, and starts each op as early as it can."""
     edition: int = editions.LATEST
@@ -137,6 +143,12 @@ class Graph:
         op, maker = self.ops[reader], self.producer.get(value)
         made_in = 0 if maker is None else self.ops[maker].phase
         return made_in < op.phase and not op.tail and reader != self.turn
+
+    @functools.cached_property
+    def waiting(self) -> frozenset[int]:
+        """The values that some op reads after such a wait."""
+        reads = ((v, at) for at, op in enumerate(self.ops) for v in op.inputs)
+        return frozenset(value for value, at in reads if self.waits(value, at))
 
     @functools.cached_property
     def last_read(self) -> dict[int, int]:
@@ -187,3 +199,5 @@ class Means:
     link: Link | None
     restacks: bool = True
     """Whether what a pair offloads can be stacked by a scan around that pair."""
+    loosens: bool = False
+    """Whether a body with `launch_seconds` may run without barriers."""

@@ -161,7 +161,8 @@ class PairSearch(InnerSearch[PairPlan]):
             ranges = Range(count, lean.body, lean.chunk), Range(self.trips - count, fast.body)
             return self._plan(*ranges)
 
-        counts = range(2 * lean.chunk or 1, self.trips, lean.chunk or 1)
+        unroll = self._pair.unroll if lean.body.is_loose or fast.body.is_loose else 1
+        counts = range(2 * lean.chunk or unroll, self.trips, lean.chunk or unroll)
         at = bisect.bisect(counts, False, key=lambda count: plan(count).peak <= budget)
         return map(plan, counts[at : at + 1])
 
@@ -171,7 +172,7 @@ class PairSearch(InnerSearch[PairPlan]):
         """
         graph, kept = self._body.graph, part.body.offload.kept_bytes
         cached = min(kept, graph.cache_bytes / part.chunk) if kept <= graph.cache_bytes else 0
-        return graph.trip_seconds - 2 * cached * graph.byte_seconds
+        return max(graph.trip_seconds, graph.launch_seconds) - 2 * cached * graph.byte_seconds
 
     def _plan(self, *ranges: Range) -> PairPlan:
         held = 0  # The bundles of the ranges so far.

@@ -10,6 +10,9 @@ from jaxmem._planner.graph import Link
 from jaxmem._planner.timeline import Gap, Overwrite, Timeline
 
 _NEGLIGIBLE = 0.01  # The smallest buffers, up to this share of the peak in all, stay.
+# The ops that a small copy spares are small too. They run on one core, at about this share of the
+# rates by which they are priced.
+_SMALL_OPS_SPEED = 0.5
 
 
 @dataclasses.dataclass(eq=False)
@@ -64,7 +67,10 @@ def choose(
     copies = _copies(gaps, profile)
     _widen(copies, timeline, link, nbytes, max(budget, int(nbytes.max())), repeat)
     kept -= sum(copy.nbytes for copy in copies if copy.crosses)
-    return Offload(copies, nbytes, kept, _seconds(copies, timeline, link))
+    spot = timeline.schedule.graph.spot_bytes
+    seconds = _seconds([copy for copy in copies if copy.nbytes >= spot], timeline, link)
+    seconds += sum(_spot_seconds(copy, link) for copy in copies if copy.nbytes < spot)
+    return Offload(copies, nbytes, kept, seconds)
 
 
 class _Profile:
@@ -211,11 +217,17 @@ def _widen(
         window = clock[copy.fetch_done] - clock[copy.fetch_start]
         if (
             copy.crosses
+            and copy.nbytes >= timeline.schedule.graph.spot_bytes
             and window < copy.nbytes / link.bytes_per_second
             and nbytes[turn:].max() + 2 * copy.nbytes <= limit
         ):
             nbytes[turn:] += 2 * copy.nbytes
             copy.ahead, copy.fetch_start, copy.fetch_done = True, turn + 1, len(nbytes)
+
+
+def _spot_seconds(copy: Copy, link: Link) -> float:
+    """It wakes no thread, so its four calls cost about as much as one that does."""
+    return _SMALL_OPS_SPEED * (2 * copy.nbytes / link.bytes_per_second + link.call_seconds)
 
 
 def _seconds(copies: list[Copy], timeline: Timeline, link: Link) -> float:

@@ -27,6 +27,8 @@ class GraphPlan:
     """How many runs of a pair's forward half wait for its backward half."""
     inner: dict[int, "PairPlan | NestPlan"]
     """By op. A pair's plan is there for both of its ops."""
+    is_loose: bool = False
+    """Whether no barriers hold its order. XLA then fuses more, and may pass the estimated peak."""
 
     @property
     def schedule(self) -> Schedule:
@@ -48,10 +50,20 @@ class GraphPlan:
         """At each stage, the bytes that it keeps which stand in its loop's stack as well."""
         return self.timeline.doubled(self.kept)
 
-    @property
+    @functools.cached_property
     def seconds(self) -> float:
         """The estimated time of one run."""
-        return float(self.timeline.clock[-1]) + self.offload.seconds
+        seconds = float(self.timeline.clock[-1]) + self.offload.seconds
+        if launch := self.schedule.graph.launch_seconds:
+            # A kernel stacks each kept buffer, and one unstacks it. A barrier splits a kernel.
+            barriers = 0 if self.is_loose else len(self.schedule.stages) - 1
+            seconds += launch * (2 * len(self.kept) + barriers)
+        return seconds
+
+    @property
+    def has_loose_body(self) -> bool:
+        bodies = (body for plan in self.inner_plans() for body in plan.bodies)
+        return self.is_loose or any(body.has_loose_body for body in bodies)
 
     def host_bytes(self, repeat: int) -> int:
         each, shared = self.offload.host_bytes
@@ -88,6 +100,10 @@ class PairPlan:
     """The inputs of the body that the backward loop reads from outside."""
     is_choice: bool = False
     """Whether the ranges are branches, of which one runs."""
+
+    @property
+    def bodies(self) -> tuple[GraphPlan, ...]:
+        return tuple(part.body for part in self.ranges)
 
     @property
     def peak(self) -> int:

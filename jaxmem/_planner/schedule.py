@@ -61,6 +61,16 @@ def build(graph: Graph, recomputed: Set[int], chunks: Chunks = ()) -> Schedule:
     return Schedule(graph, stages, origin, turn)
 
 
+def effective(graph: Graph, recomputed: Set[int]) -> frozenset[int]:
+    """Those of these ops that a schedule with no chunks may rerun. The others change nothing."""
+    needed, found = set(graph.waiting), []
+    for at in sorted(_closed(graph, recomputed), reverse=True):
+        if not needed.isdisjoint(graph.ops[at].outputs):
+            needed.update(graph.ops[at].inputs)
+            found.append(at)
+    return frozenset(found)
+
+
 def _closed(graph: Graph, recomputed: Set[int]) -> set[int]:
     closed, waiting = set(recomputed), list(recomputed)
     while waiting:

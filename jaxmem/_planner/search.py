@@ -34,7 +34,7 @@ class Search:
         `is_stacked`, they wait in a scan's stack.
         """
         self.graph, self.means, self.host_budget = graph, means, host_budget
-        self._timelines: dict[tuple[bytes, Inner, Chunks], Timeline] = {}
+        self._timelines: dict[Hashable, Timeline] = {}
         self._graphs: dict[Inner, Graph] = {}
         self._plans: dict[tuple[int, int, bool], GraphPlan] = {}
         share = host_budget / max(len(graph.pairs) + len(graph.nests), 1)
@@ -49,8 +49,9 @@ class Search:
         """Unrolled layers may each have a loop, and then most of those are alike."""
         ops = self.graph.ops
         parts: list[tuple[object, ...]] = [
-            (p.bodies, p.length, p.carry_bytes, [*p.outer], p.is_choice, ops[p.forward].repeatable)
+            (p.bodies, p.length, p.unroll, p.carry_bytes, [*p.outer], p.is_choice, again)
             for p in self.graph.pairs
+            for again in [ops[p.forward].repeatable]
         ]
         parts += [(nest.bodies, nest.trips) for nest in self.graph.nests]
         models: dict[Hashable, InnerSearch] = {}
@@ -119,7 +120,12 @@ class Search:
             demands = self.graph.demands
             recomputed = set(np.flatnonzero(choice).tolist())
             recomputed.update(demands.recompute | demands.derive if self.means.recompute else ())
-            self._timelines[key] = measure(schedule.build(self._using(inner), recomputed, chunks))
+            graph = self._using(inner)
+            # Many choices differ only in ops that nothing would run again.
+            same = key if chunks else (schedule.effective(graph, recomputed), inner)
+            if same not in self._timelines:
+                self._timelines[same] = measure(schedule.build(graph, recomputed, chunks))
+            self._timelines[key] = self._timelines[same]
         return self._timelines[key]
 
     def evaluate(
@@ -131,7 +137,8 @@ class Search:
         owners = [(p.forward, p.backward) for p in self.graph.pairs]
         owners += [(nest.op, nest.op) for nest in self.graph.nests]
         by_op = {op: plan for ops, plan in zip(owners, inner, strict=True) for op in ops}
-        return GraphPlan(choice, chunks, budget, measured, copies, repeat, by_op)
+        is_loose = self.means.loosens and self.graph.launch_seconds > 0 and not copies.copies
+        return GraphPlan(choice, chunks, budget, measured, copies, repeat, by_op, is_loose)
 
     def _using(self, inner: Inner) -> Graph:
         """The graph with the sizes and times that its loops have under these plans."""

@@ -126,9 +126,12 @@ def measure(schedule: Schedule) -> Timeline:
     starts = np.searchsorted(stage_of, np.arange(len(schedule.stages)))
     workspaces = np.array([ops[step.op].workspace for step in steps], np.int64)
     live = np.cumsum(np.array(change[:-1], np.int64)) + workspaces
+    gains = [nbytes * graph.byte_seconds for nbytes in spared]
+    for at, step in enumerate(steps) if graph.launch_seconds else ():
+        gains[at] += graph.launch_seconds * births.keys().isdisjoint(step.outputs)
     seconds = [
-        max(ops[step.op].least_seconds, ops[step.op].seconds - nbytes * graph.byte_seconds)
-        for step, nbytes in zip(steps, spared, strict=True)
+        max(ops[step.op].least_seconds, ops[step.op].seconds - gain)
+        for step, gain in zip(steps, gains, strict=True)
     ]
     clock = np.cumsum([0.0, *seconds])
     gaps.sort(key=lambda gap: (gap.first - gap.end, -gap.nbytes))

@@ -7,9 +7,10 @@ import jax
 import numpy as np
 
 from jaxmem import _compat
+from jaxmem._graph import launches
 from jaxmem._graph.bodies import Role, roles
 from jaxmem._graph.program import Joint, Node
-from jaxmem._planner.plans import PairPlan, Range
+from jaxmem._planner.plans import GraphPlan, PairPlan, Range
 from jaxmem._rewrite import fills, stacks
 from jaxmem._rewrite.halves import Halves
 from jaxmem._rewrite.replay import Scope
@@ -18,6 +19,8 @@ from jaxmem._transfer.barrier import barrier
 
 Body = Callable[[dict[int, Any], Any, Any], tuple[Sequence[Any], Any, Any]]
 """(inputs by position, own carry, own slice) -> (outputs, own carry, own slice)."""
+_FEW_ITERATIONS = 8
+"""In a trip. Of more, each gets a barrier, or XLA could make all of their reruns first."""
 
 
 class _Sweep:
@@ -32,6 +35,7 @@ class _Sweep:
     ) -> None:
         """`inputs` and `outputs` are those of the equation's that the body has, by position."""
         self.eqn, self.outputs, self.zero = node.eqn, outputs, zero
+        self._unroll = launches.unroll(node)
         taken = roles(node.eqn)[0]
         self._carries = [at for at, role in enumerate(taken) if role == Role.CARRY]
         self.whole = {at: array for at, array in inputs.items() if taken[at] == Role.WHOLE}
@@ -47,8 +51,13 @@ class _Sweep:
             ]
         return position, carry, stacked
 
+    def unroll(self, plan: GraphPlan, count: int) -> int:
+        """As near to the user's as divides `count`: for a remainder, JAX would copy the stacks."""
+        most = self._unroll if plan.is_loose else 1
+        return next(each for each in range(most, 0, -1) if count % each == 0)
+
     def run(
-        self, body: Body, count: int, state: Any, own: Any, slices: Any
+        self, body: Body, count: int, unroll: int, state: Any, own: Any, slices: Any
     ) -> tuple[Any, Any, Any]:
         length, reverse = self.eqn.params["length"], self.eqn.params["reverse"]
 
@@ -71,11 +80,11 @@ class _Sweep:
 
         if count == length:
             (carry, own), (stacked, slices) = stacks.scan(
-                self.zero, whole, (state[1], own), (self.scanned, slices), count, reverse
+                self.zero, whole, (state[1], own), (self.scanned, slices), count, reverse, unroll
             )
             return (None, carry, stacked), own, slices
         (state, own), slices = stacks.scan(
-            self.zero, part, (self.with_room(state), own), slices, count, reverse
+            self.zero, part, (self.with_room(state), own), slices, count, reverse, unroll
         )
         return state, own, slices
 
@@ -90,11 +99,13 @@ def _save(sweep: _Sweep, halves: Halves, state: Any) -> tuple[Any, Any]:
         results, saved, tickets = halves.forward([inputs[at] for at in sorted(inputs)], tickets)
         return results[: len(sweep.outputs)], tickets, saved
 
-    state, tickets, saved = sweep.run(body, halves.iterations, state, halves.first_tickets(), None)
+    count, tickets = halves.iterations, halves.first_tickets()
+    unroll = sweep.unroll(halves.plan, count)
+    state, tickets, saved = sweep.run(body, count, unroll, state, tickets, None)
     return state, (saved, tickets)
 
 
-def _advance(sweep: _Sweep, count: int, state: Any) -> Any:
+def _advance(sweep: _Sweep, count: int, unroll: int, state: Any) -> Any:
     """Runs iterations forward as they were written, and saves nothing."""
     jaxpr, consts = _compat.open_jaxpr(sweep.eqn.params["jaxpr"])
 
@@ -102,27 +113,32 @@ def _advance(sweep: _Sweep, count: int, state: Any) -> Any:
         results = jax.core.eval_jaxpr(jaxpr, consts, *(inputs[at] for at in sorted(inputs)))
         return [results[at] for at in sweep.outputs], None, None
 
-    return sweep.run(body, count, state, None, None)[0]
+    return sweep.run(body, count, unroll, state, None, None)[0]
 
 
 def _skim(sweep: _Sweep, part: Range, state: Any) -> tuple[Any, Any]:
     """Runs a range forward, saving only the carry at the start of each chunk."""
 
     def chunk(state: Any, _: None) -> tuple[Any, Any]:
-        return _advance(sweep, part.chunk, state), state[:2]
+        return _advance(sweep, part.chunk, sweep.unroll(part.body, part.chunk), state), state[:2]
 
     chunks = part.count // part.chunk
     return stacks.scan(sweep.zero, chunk, sweep.with_room(state), None, chunks, False)
 
 
 def _restore(sweep: _Sweep, halves: Halves, state: Any, bundle: Any) -> Any:
+    count = halves.iterations
+    unroll = sweep.unroll(halves.plan, count)
+
     def body(inputs: dict[int, Any], incoming: Any, saved: Any) -> tuple[Sequence[Any], Any, None]:
         rereads = {~at: array for at, array in inputs.items() if at < 0}
         operands = [inputs[at] for at in sorted(inputs) if at >= 0]
+        if unroll > _FEW_ITERATIONS:
+            operands, saved = barrier((operands, saved))
         return *halves.backward(rereads, operands, saved, incoming), None
 
     saved, tickets = bundle
-    return sweep.run(body, halves.iterations, state, halves.first_fetches(tickets), saved)[0]
+    return sweep.run(body, count, unroll, state, halves.first_fetches(tickets), saved)[0]
 
 
 def _replay(again: _Sweep, sweep: _Sweep, halves: Halves, state: Any, checkpoints: Any) -> Any:
@@ -138,7 +154,7 @@ def _replay(again: _Sweep, sweep: _Sweep, halves: Halves, state: Any, checkpoint
 def results(node: Node, outputs: Sequence[int], operands: list[Any], zero: Any) -> list[Any]:
     """These `outputs` of a scan that saves nothing for a backward one."""
     sweep = _Sweep(node, dict(enumerate(operands)), outputs, zero)
-    _, carry, stacked = _advance(sweep, sweep.eqn.params["length"], sweep.start)
+    _, carry, stacked = _advance(sweep, sweep.eqn.params["length"], 1, sweep.start)
     return [*carry, *stacked]
 
 

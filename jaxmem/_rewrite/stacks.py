@@ -33,11 +33,17 @@ def room(zero: Any, aval: Any) -> Any:
 
 
 def scan(
-    zero: Any, body: Callable[..., Any], init: Any, xs: Any, length: int, reverse: bool
+    zero: Any,
+    body: Callable[..., Any],
+    init: Any,
+    xs: Any,
+    length: int,
+    reverse: bool,
+    unroll: int = 1,
 ) -> Any:
     """As `lax.scan`."""
     if zero is None:
-        return jax.lax.scan(body, init, xs, length, reverse)
+        return jax.lax.scan(body, init, xs, length, reverse, unroll)
     first = jax.tree.map(lambda array: row(array, 0), xs)
     closed, shapes = jax.make_jaxpr(body, return_shape=True)(init, first)
     jaxpr, consts = _compat.open_jaxpr(closed)
@@ -58,7 +64,7 @@ def scan(
         return (index + (-1 if reverse else 1), carry, stacks), others
 
     start = np.int32(length - 1 if reverse else 0), init, stacks
-    (_, carry, stacks), others = jax.lax.scan(iterate, start, xs, length, reverse)
+    (_, carry, stacks), others = jax.lax.scan(iterate, start, xs, length, reverse, unroll)
     return carry, jax.tree.unflatten(layout, [(stacks | others)[at] for at in range(len(avals))])
 
 

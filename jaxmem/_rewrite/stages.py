@@ -100,7 +100,7 @@ class Stages:
     def _pin(self, needed: Iterable[Key]) -> None:
         """Makes whatever reads `needed` wait for all that has been traced so far."""
         keys = [key for key in needed if key in self.held and key not in self._bare]
-        if any(has_buffer(self.held[key]) for key in keys):
+        if not self.plan.is_loose and any(has_buffer(self.held[key]) for key in keys):
             keys = list(dict.fromkeys(keys + self._unpinned))
             rows = {key: count for key in keys if (count := self._rows(key))}
             given = {key: matrices.merged(self.held[key], count) for key, count in rows.items()}
