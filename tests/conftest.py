@@ -1,3 +1,4 @@
+import gc
 import os
 import socket
 
@@ -10,6 +11,25 @@ os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 os.environ["JAXMEM_CACHE_DIR"] = ""
 # This halves a compile's time. It changes the machine code, and not the buffers or their order.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+# Tracing makes millions of objects, and the default has the collector look at them again and again.
+gc.set_threshold(50_000, 20, 100)
+
+
+@pytest.fixture(scope="session")
+def compiled_folder(tmp_path_factory):
+    return str(tmp_path_factory.mktemp("compiled"))
+
+
+@pytest.fixture(autouse=True)
+def shared_compiles(request, compiled_folder):
+    """JAX's own cache, since a test and each `fit` in it compile the same plain step."""
+    import jax
+    from jax.experimental.compilation_cache import compilation_cache
+
+    on_cpu = not any(map(request.node.get_closest_marker, ("docs", "gpu", "h100")))
+    jax.config.update("jax_compilation_cache_dir", compiled_folder if on_cpu else None)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+    compilation_cache.reset_cache()
 
 
 @pytest.fixture

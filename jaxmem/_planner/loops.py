@@ -75,6 +75,9 @@ class PairSearch(InnerSearch[PairPlan]):
     def __init__(self, pair: Pair, body: "Search", *, may_rerun: bool) -> None:
         super().__init__([body], pair.length)
         self._pair, self._body, self._may_rerun = pair, body, may_rerun
+        unrolls = body.means.loosens and body.graph.launch_seconds and 2 * pair.unroll <= self.trips
+        self._trip = pair.unroll if unrolls else 1
+        """The iterations in a trip of the loop. Ranges and chunks hold whole trips."""
 
     def untouched(self) -> PairPlan:
         return self._plan(Range(self._pair.length, self._body.untouched(self._pair.length)))
@@ -91,7 +94,14 @@ class PairSearch(InnerSearch[PairPlan]):
         best = min([self._plan(Range(length, body)), *self._chunked(budget)], key=order)
         splits = self._splits(Range(length, body), budget) if thorough else ()
         worthy = (split for split in splits if split.seconds < _WORTH_A_SPLIT * best.seconds)
-        return min(worthy, key=order, default=best)
+        best = min(worthy, key=order, default=best)
+        return self._plan(*(piece for part in best.ranges for piece in self._whole_trips(part)))
+
+    def _whole_trips(self, part: Range) -> list[Range]:
+        rest = part.count % self._trip
+        if part.body.is_loose and 0 < rest < part.count and not part.chunk:
+            return [Range(part.count - rest, part.body), Range(rest, part.body)]
+        return [part]
 
     def checked(self, ranges: Sequence[Range]) -> PairPlan:
         """The plan with these ranges, which come from a file."""
@@ -117,7 +127,7 @@ class PairSearch(InnerSearch[PairPlan]):
         least = self._body.best(0, repeat=length, thorough=False).offload.kept_bytes
         if 0 < 1.5 * least < self._pair.carry_bytes:
             sizes.add(min(math.isqrt(length * self._pair.carry_bytes // least), length // 2))
-        return sorted(sizes)
+        return sorted({max(size // self._trip, 1) * self._trip for size in sizes})
 
     def _chunked(self, budget: int) -> Iterator[PairPlan]:
         """Nested checkpoints, whose memory grows as the square root of the length."""
@@ -161,8 +171,7 @@ class PairSearch(InnerSearch[PairPlan]):
             ranges = Range(count, lean.body, lean.chunk), Range(self.trips - count, fast.body)
             return self._plan(*ranges)
 
-        unroll = self._pair.unroll if lean.body.is_loose or fast.body.is_loose else 1
-        counts = range(2 * lean.chunk or unroll, self.trips, lean.chunk or unroll)
+        counts = range(2 * lean.chunk or self._trip, self.trips, lean.chunk or self._trip)
         at = bisect.bisect(counts, False, key=lambda count: plan(count).peak <= budget)
         return map(plan, counts[at : at + 1])
 

@@ -14,7 +14,7 @@ from jaxmem._fit.call import Call
 from jaxmem._fit.problem import Problem
 from jaxmem._fit.step import Step
 from jaxmem._graph import costs
-from jaxmem._planner import editions
+from jaxmem._planner import editions, schedule
 from jaxmem._planner.graph import Means
 from jaxmem._planner.search import Search
 from jaxmem._transfer import selfcheck
@@ -79,17 +79,36 @@ def test_results_are_equal_and_the_budget_is_kept(seed, share, offload):
     assert_close(fitted(*args), plain(*args))
 
 
+def problem_of(fun, args):
+    step = Step.of(fun, {})
+    problem = Problem(step, Call.raw(step, args, {}), None)
+    problem.assume({})
+    return problem, problem.graph(problem.program(), costs.CPU, (), editions.LATEST)
+
+
+@seeded(4)
+@hypothesis.given(st.integers(0, 10**6))
+def test_choices_that_share_a_timeline_have_the_same_schedule(seed):
+    graph, rng = problem_of(*random_step(seed))[1], np.random.default_rng(seed)
+    for part in (graph, *(body for pair in graph.pairs for body in pair.bodies)):
+        search = Search(part, Means(True, None))
+        inner = tuple(loop.untouched() for loop in search.loops)
+        choice = np.zeros(len(part.ops), bool)
+        for at in rng.choice([at for at, op in enumerate(part.ops) if op.repeatable], 60):
+            choice[at] ^= True
+            shared = search.timeline(choice, inner).schedule
+            own = schedule.build(shared.graph, set(np.flatnonzero(choice).tolist()))
+            assert shared.stages == own.stages
+
+
 @seeded(8)
 @hypothesis.given(st.integers(0, 10**6), st.sampled_from([EngineRoute, DevicePutRoute]))
 def test_any_decisions_give_the_plain_results_by_either_route(seed, route):
     """The search picks few of the possible plans. These are picked at random."""
     fun, args = random_step(seed)
-    step, rng = Step.of(fun, {}), np.random.default_rng(seed)
-    problem = Problem(step, Call.raw(step, args, {}), None)
-    problem.assume({})
-    graph = problem.graph(problem.program(), costs.CPU, (), editions.LATEST)
+    (problem, graph), rng = problem_of(fun, args), np.random.default_rng(seed)
     link = dataclasses.replace(costs.CPU.link, prefetch_in_loops=route is EngineRoute)
-    search = Search(graph, Means(True, link))
+    search = Search(graph, Means(True, link, loosens=True))
     choice = np.array([op.repeatable and rng.random() < 0.5 for op in graph.ops])
     inner = tuple(rng.choice(loop.levels) for loop in search.loops)
     places = np.unique(rng.integers(sum(not op.phase for op in graph.ops), size=4)).tolist()

@@ -9,8 +9,6 @@ from jaxmem._transfer import selfcheck
 from tests.pipeline.checks import piped, unpipelined
 from tests.support import assert_close
 
-pytestmark = pytest.mark.usefixtures("shared_compiles")
-
 
 def test_live_bytes_under_1f1b_agree_with_simulate_and_do_not_grow():
     few, many = (activations_held("1f1b", count, rows=64, width=4) for count in (8, 64))

@@ -9,8 +9,6 @@ from benchmarks.pipeline_models import convolutional, transformer
 from tests.pipeline.checks import piped
 from tests.support import assert_close
 
-pytestmark = pytest.mark.usefixtures("shared_compiles")
-
 MODELS = {
     "convolutional": lambda stages: convolutional(stages, 5, side=4, channels=2),
     "transformer": lambda stages: transformer(stages, GPT(1, 8, 2, 5, 4, 11)),
