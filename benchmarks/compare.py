@@ -117,13 +117,16 @@ def main() -> None:
     times = {} if options.h100 else measure.interleaved(runs, options.rounds)
 
     heading = f"{'':32}{'peak MiB':>9}{'temp MiB':>9}{'FLOPs':>8}"
-    print(heading + ("" if options.h100 else f"{'median ms':>11}{'IQR':>6}{'added MiB':>11}"))
+    timings = f"{'median ms':>11}{'IQR':>6}{'added MiB':>11}"
+    print(heading + (f"{'kernels':>9}" if options.h100 else timings))
     plain_flops = measure.matmul_flops(rows[0].step, *args)
     for at, row in enumerate(rows):
         row.peak, row.seconds = measure.peak_bytes(row.step, *args), times.get(str(at))
         temporaries = measure.temporary_bytes(row.step, *args)
         extra = measure.matmul_flops(row.step, *args) / plain_flops - 1
         line = f"{row.name:32}{row.peak / 2**20:9.1f}{temporaries / 2**20:9.1f}{extra:+8.1%}"
+        if options.h100:
+            line += f"{measure.kernels(row.step, *args):9}"
         if row.seconds:
             with device.track() as before:
                 pass

@@ -163,6 +163,8 @@ class Lowering:
         unfused = cpu.unfused(program.nodes) if cpu_rules else set()
         reshaped = filter(cpu.is_reshaped, values if cpu_rules else ())
         prices_chunks = cpu_rules and self.edition >= editions.CHUNKS
+        wide = dict(self._matrices(program))
+        has_epilogues = self.platform == "gpu" and self.edition >= editions.EPILOGUES
         graph = Graph(
             ops,
             [0 if value in melted else value.nbytes for value in values],
@@ -175,7 +177,8 @@ class Lowering:
             unfused=frozenset(number[value] for value in unfused & number.keys()),
             intact=frozenset(numbers(reshaped)),
             melted=frozenset(numbers(melted)),
-            matrices={number[v]: rows for v, rows in self._matrices(program) if v in number},
+            matrices={number[v]: rows for v, rows in wide.items() if v in number},
+            epilogues=frozenset(gpu.epilogues(kernels.kernels, wide) if has_epilogues else ()),
             turn=op_of[turn] if turn else None,
             pairs=tuple(pairs),
             nests=tuple(nests),

@@ -29,6 +29,8 @@ SUBSTITUTES = 4
 """`_rewrite/substitutes.py`. It goes by the edition of the program."""
 LAUNCHES = 5
 """`_graph/launches.py`: a scan's body of small ops is priced by its kernels, and can be loose."""
+EPILOGUES = 5
+"""On a GPU, no barrier comes between a matmul and the addition that melts into it."""
 SPOT_COPIES = 5
 """A CPU makes a small copy on the spot: its calls are cheap, and nothing overlaps with it."""
 

@@ -113,6 +113,8 @@ class Graph:
     """The results of heavy ops that pass no barrier, and so need not reach memory."""
     matrices: Mapping[int, int] = dataclasses.field(default_factory=dict)
     """The values that pass a barrier as matrices, and how many of their axes are the rows."""
+    epilogues: frozenset[tuple[int, int]] = frozenset()
+    """A matmul, and an op on its result that XLA can run in the same kernel."""
     demands: Demands = dataclasses.field(default_factory=Demands)
     turn: int | None = None
     """In a pair's body, the op that takes the forward results and gives the backward inputs."""

@@ -2,13 +2,14 @@
 
 The order is a list of stages. The rewrite puts a barrier between stages, and XLA is free to fuse
 and reorder inside each. A stage ends after a heavy op, whose result is in memory anyway, so the
-barriers cost little fusion.
+barriers cost little fusion. On a GPU, a matmul takes the addition after it into its stage.
 """
 
 import dataclasses
 import functools
+from collections import Counter
 from collections.abc import Iterator, Set
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from jaxmem._planner.graph import Graph, Kind
@@ -219,8 +220,8 @@ def _split(graph: Graph, steps: list[Step]) -> list[list[Step]]:
     last_reader = {buffer: step for step in steps for buffer in step.inputs}
     stages: list[list[Step]] = [[]]
     made: set[int] = set()  # In the open stage.
-    phase = 0
-    for step in steps:
+    phase, epilogues = 0, _epilogues(graph, steps)
+    for at, step in enumerate(steps):
         is_heavy = graph.ops[step.op].kind == Kind.HEAVY
         # XLA would fuse the making of such an operand into the heavy op, and so hold it twice.
         shares = is_heavy and any(b in made and last_reader[b] is not step for b in step.inputs)
@@ -230,10 +231,26 @@ def _split(graph: Graph, steps: list[Step]) -> list[list[Step]]:
             stages.append([])
         stages[-1].append(step)
         made.update(step.outputs)
-        if is_heavy or graph.ops[step.op].closes or len(stages[-1]) >= _LONGEST_STAGE:
+        closes = is_heavy or graph.ops[step.op].closes or at in epilogues
+        if (closes or len(stages[-1]) >= _LONGEST_STAGE) and at + 1 not in epilogues:
             made = set()
             stages.append([])
     return [stage for stage in stages if stage] + [[]]
+
+
+def _epilogues(graph: Graph, steps: list[Step]) -> set[int]:
+    """The places of the steps that can melt into the matmul just before them."""
+    if not graph.epilogues:
+        return set()
+    reads = Counter(buffer for step in steps for buffer in step.inputs)
+    return {
+        at
+        for at, (matmul, step) in enumerate(pairwise(steps), 1)
+        if (matmul.op, step.op) in graph.epilogues
+        and matmul.phase == step.phase
+        and matmul.outputs[0] in step.inputs
+        and reads[matmul.outputs[0]] == 1
+    }
 
 
 def _place_tail(graph: Graph, stages: list[list[Step]], tail: list[Step]) -> None:
