@@ -2,7 +2,7 @@
 
 import collections
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 
@@ -13,6 +13,8 @@ from jaxmem._planner.graph import Kind
 
 CACHE_BYTES = 2**20
 """About what a core has to itself."""
+HOT_BYTES = CACHE_BYTES // 4
+"""So much of what an iteration keeps stays there beside its other work."""
 TRIP_OPS = 4
 """Those of a loop itself: its test, two counters, and a slice."""
 SPOT_BYTES = 2**18
@@ -99,12 +101,12 @@ def _joins_rows(node: Node) -> bool:
     return node.eqn.params["dimension"] == len(shape) - 1 and shape[-1] * itemsize >= _LONG_ROW
 
 
-def is_reshaped(value: Value) -> bool:
-    """Whether it is a matmul's result that XLA makes in another shape. Nothing writes over that."""
-    if value.node is None or value.node.name != "dot_general":
-        return False
-    _, (batch, _) = value.node.eqn.params["dimension_numbers"]
-    return len(value.shape) > len(batch) + 2
+def reshaped(kernels: Iterable[Kernel]) -> Iterator[Value]:
+    """The results of matmuls that XLA makes in another shape. Nothing writes over those."""
+    for node in (kernel.nodes[-1] for kernel in kernels):
+        if node.name == "dot_general":
+            _, (batch, _) = node.eqn.params["dimension_numbers"]
+            yield from (value for value in node.outputs if len(value.shape) > len(batch) + 2)
 
 
 def sums_columns(node: Node) -> bool:

@@ -13,6 +13,7 @@ from jaxmem._graph import (
     demands,
     gpu,
     launches,
+    outer,
     phases,
     primitives,
     scatters,
@@ -99,6 +100,8 @@ class Lowering:
         knows_scatters = self.edition >= editions.SCATTERS
         if knows_scatters:
             program, phase = scatters.simplify(program, phase)
+        if self.edition >= editions.OUTER_PRODUCTS:
+            program, phase = outer.rename(program, phase)
         tail = set() if turn else phases.tail(program)
         chains = list(comparisons.chains(program))
         solid = {*program.outputs, *(turn.inputs if turn else ())}
@@ -161,7 +164,7 @@ class Lowering:
                 trips = node.eqn.params.get("length", _WHILE_TRIPS if node.name == "while" else 1)
                 nests.append(Nest(at, tuple(self._nested(node, b) for b in node.bodies), trips))
         unfused = cpu.unfused(program.nodes) if cpu_rules else set()
-        reshaped = filter(cpu.is_reshaped, values if cpu_rules else ())
+        reshaped = cpu.reshaped(kernels.kernels if cpu_rules else ())
         prices_chunks = cpu_rules and self.edition >= editions.CHUNKS
         wide = dict(self._matrices(program))
         has_epilogues = self.platform == "gpu" and self.edition >= editions.EPILOGUES
@@ -221,6 +224,8 @@ class Lowering:
         bodies = tuple(self._joined(joint, way) for way in joint.ways)
         if length > 1 and self.edition >= editions.LAUNCHES:
             bodies = tuple(launches.priced(body, self.rates) for body in bodies)
+        if length > 1 and self.platform == "cpu" and self.edition >= editions.STACK_COPIES:
+            bodies = tuple(dataclasses.replace(body, hot_bytes=cpu.HOT_BYTES) for body in bodies)
         return Pair(
             op_of[forward],
             op_of[joint.backward],

@@ -31,6 +31,10 @@ LAUNCHES = 5
 """`_graph/launches.py`: a scan's body of small ops is priced by its kernels, and can be loose."""
 EPILOGUES = 5
 """On a GPU, no barrier comes between a matmul and the addition that melts into it."""
+OUTER_PRODUCTS = 5
+"""`_graph/outer.py`."""
+STACK_COPIES = 5
+"""On a CPU, it takes time to stack much."""
 SPOT_COPIES = 5
 """A CPU makes a small copy on the spot: its calls are cheap, and nothing overlaps with it."""
 

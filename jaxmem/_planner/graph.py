@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import functools
+import math
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -128,6 +129,8 @@ class Graph:
     """What a loop itself takes for an iteration."""
     launch_seconds: float = 0
     """What a kernel takes to start, in a scan's body of so small ops that this decides its time."""
+    hot_bytes: float = math.inf
+    """What a scan's iteration keeps beyond this is copied to and from its stack through memory."""
     spot_bytes: int = 0
     """A smaller copy is made by the thread that computes."""
     on_cpu: bool = False

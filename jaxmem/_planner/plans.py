@@ -53,8 +53,10 @@ class GraphPlan:
     @functools.cached_property
     def seconds(self) -> float:
         """The estimated time of one run."""
+        graph = self.schedule.graph
         seconds = float(self.timeline.clock[-1]) + self.offload.seconds
-        if launch := self.schedule.graph.launch_seconds:
+        seconds += 2 * max(self.offload.kept_bytes - graph.hot_bytes, 0) * graph.byte_seconds
+        if launch := graph.launch_seconds:
             # A kernel stacks each kept buffer, and one unstacks it. A barrier splits a kernel.
             barriers = 0 if self.is_loose else len(self.schedule.stages) - 1
             seconds += launch * (2 * len(self.kept) + barriers)

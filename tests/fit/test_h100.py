@@ -10,7 +10,7 @@ import pytest
 import jaxmem
 from benchmarks import measure
 from benchmarks.h100 import on_h100
-from benchmarks.models import GPT, gradient
+from benchmarks.models import GPT, GRU, gradient
 from jaxmem import policies
 from jaxmem._rewrite import audit
 from jaxmem._transfer import selfcheck
@@ -104,6 +104,23 @@ def test_an_activation_function_writes_over_a_matmuls_result_of_three_axes():
     fitted, hidden = jaxmem.fit(step, "min", offload=False, target="h100"), 16 * 8192 * 256 * 4
     # Two hidden arrays and three narrow ones, and room for a hole in the heap.
     assert temporaries(fitted, *shapes) < 3.25 * hidden
+
+
+def test_a_recurrent_cell_starts_no_more_kernels_than_under_a_checkpoint():
+    model = GRU(steps=256)
+    shapes = on_h100(jax.eval_shape(lambda: (model.init(), model.data())))
+    theirs = jax.jit(gradient(model, jax.checkpoint))
+    fitted = jaxmem.fit(gradient(model), peak(theirs, *shapes), offload=False, target="h100")
+    assert model.steps < measure.kernels(fitted, *shapes) <= measure.kernels(theirs, *shapes)
+
+
+def test_a_matmul_adds_to_the_residual_stream_in_its_own_kernel():
+    step = jax.grad(unrolled(lambda x, w: x + jnp.sin(x @ w[0]) @ w[1]))
+    weights = [(jnp.zeros((256, 1024), "bfloat16"), jnp.zeros((1024, 256), "bfloat16"))] * 3
+    shapes = on_h100((weights, jax.ShapeDtypeStruct((16384, 256), "bfloat16")))
+    hlo = jaxmem.fit(step, policy=policies.KEEP_DOTS, target="h100").lower(*shapes).compile()
+    kernels = re.findall(r"^%\S+ \(.*?^\}", hlo.as_text(), re.M | re.S)
+    assert sum(" dot(" in kernel and " add(" in kernel for kernel in kernels) >= 3
 
 
 def test_copies_inside_a_cond_stay_in_place():

@@ -13,6 +13,7 @@ import jaxmem
 from benchmarks.measure import matmul_flops
 from jaxmem import autotune, policies
 from jaxmem._fit import rates
+from tests.fit.test_small_bodies import scans
 from tests.support import ROOT, assert_close, finish, normal, peak, scanned, stack, start, unstacked
 
 STEP, BUDGET = jax.grad(scanned()), 2**20
@@ -118,6 +119,27 @@ def test_a_plan_makes_the_copies_that_it_was_stored_with(name, step):
     rows = re.findall(r"@jaxmem_store_start.*-> tensor<(\d+)x128x32xf32>", text)
     assert sum(map(int, rows)) * args[1][0].nbytes == plan.offloaded_bytes
     assert_close(fitted(*args), jax.jit(step)(*args))
+
+
+def cell(w, x):
+    def loss(w):
+        body = lambda x, _: (jax.lax.sin(jax.lax.dot(x, w)), None)  # noqa: E731
+        return jax.lax.reduce_sum(jax.lax.scan(body, x, length=64, unroll=2)[0], (0, 1))
+
+    return jax.grad(loss)(w)
+
+
+@pytest.mark.parametrize(
+    ("name", "forward", "stores"),
+    [("edition-4-cell", [(47, 1), (17, 1)], 1), ("edition-5", [(26, 1), (38, 2)], 2)],
+)
+def test_a_plan_has_the_loops_that_it_was_stored_with(name, forward, stores):
+    args = normal(0, 16, 16) / 4, normal(1, 16, 16)
+    fitted = jaxmem.fit(cell, plan=FIXTURES / f"{name}.json")
+    loops = [(params["length"], params["unroll"]) for params in scans(fitted.trace(*args).jaxpr)]
+    assert loops == forward + forward[::-1]
+    assert fitted.lower(*args).as_text().count("@jaxmem_store_start") == stores
+    assert_close(fitted(*args), jax.jit(cell)(*args))
 
 
 def widening(weights, x):
