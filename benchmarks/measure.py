@@ -76,11 +76,10 @@ def kernels(step: Any, *args: Any) -> int:
     def count(name: str) -> int:
         total = 0
         for op, rest in re.findall(r" = (?:\(.*?\)|\S+) ([\w-]+)\((.*)", bodies[name]):
-            if inner := op in ("while", "call") and re.search(
-                r"(?:body|to_apply)=(%[\w.-]+)", rest
-            ):
+            if op in ("while", "call"):
+                (inner,) = re.findall(r"(?:body|to_apply)=(%[\w.-]+)", rest)
                 trips = re.search(r'"known_trip_count":\{"n":"(\d+)"', rest)
-                total += int(trips[1] if trips else 1) * count(inner[1])
+                total += int(trips[1] if trips else 1) * count(inner)
             else:
                 total += op not in _NO_WORK and not op.endswith("-done")
         return total

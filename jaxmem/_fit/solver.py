@@ -27,7 +27,7 @@ from jaxmem._units import format_bytes
 UNLIMITED = 2**61
 _ATTEMPTS = 4
 _WORTH_A_COMPILE = 0.015  # Of the step's estimated time.
-_WELL_AHEAD = 0.95  # The same, for what earns a second search.
+_WELL_AHEAD = 0.95  # A missed plan under this share of the found one's time earns a new search.
 _FIRST_TARGET = 0.95  # Estimates tend to be low, and a plan that misses costs a compile.
 _DOUBT = 1.3  # An estimate may be this much too high.
 _WELL_BELOW = 1.2  # An estimate must be this many times below the lowest peak to earn a compile.

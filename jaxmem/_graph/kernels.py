@@ -34,7 +34,7 @@ class Kernels:
             if (
                 source
                 and source.name == "dot_general"
-                and source in group
+                and source in group  # An outer product has been replaced.
                 and direct[node.inputs[0]] == 1
                 and node.inputs[0] not in solid
             ):

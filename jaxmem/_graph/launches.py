@@ -1,7 +1,7 @@
 """Finds the scans whose time goes into starting kernels, as that of a recurrent cell does.
 
 A barrier keeps XLA from fusing a matmul with the ops around it. Beside large ops that costs little,
-but a body of small ones starts up to half as many kernels again.
+but a body of small ones starts about half as many kernels again.
 """
 
 import dataclasses

@@ -49,9 +49,16 @@ class Search:
         """Unrolled layers may each have a loop, and then most of those are alike."""
         ops = self.graph.ops
         parts: list[tuple[object, ...]] = [
-            (p.bodies, p.length, p.unroll, p.carry_bytes, [*p.outer], p.is_choice, again)
+            (
+                p.bodies,
+                p.length,
+                p.unroll,
+                p.carry_bytes,
+                [*p.outer],
+                p.is_choice,
+                ops[p.forward].repeatable,
+            )
             for p in self.graph.pairs
-            for again in [ops[p.forward].repeatable]
         ]
         parts += [(nest.bodies, nest.trips) for nest in self.graph.nests]
         models: dict[Hashable, InnerSearch] = {}
