@@ -142,6 +142,25 @@ def test_a_plan_has_the_loops_that_it_was_stored_with(name, forward, stores):
     assert_close(fitted(*args), jax.jit(cell)(*args))
 
 
+def convolving(weights, x):
+    def loss(weights):
+        body = lambda x, w: (jax.lax.sin(jax.lax.conv(x, w, (1, 1), "SAME")), None)  # noqa: E731
+        return jax.lax.reduce_sum(jax.lax.scan(body, x, weights)[0], (0, 1, 2, 3))
+
+    return jax.grad(loss)(weights)
+
+
+def convolving_inputs():
+    return normal(0, 12, 4, 4, 3, 3) / 6, normal(1, 2, 4, 16, 16)
+
+
+@pytest.mark.parametrize(("name", "is_reordered"), [("edition-5-conv", False), ("edition-6", True)])
+def test_a_plan_has_the_convolutions_that_it_was_stored_with(name, is_reordered):
+    fitted, args = jaxmem.fit(convolving, plan=FIXTURES / f"{name}.json"), convolving_inputs()
+    assert ("[b, f, 0, 1]x" not in fitted.lower(*args).as_text()) == is_reordered
+    assert_close(fitted(*args), jax.jit(convolving)(*args))
+
+
 def widening(weights, x):
     def loss(weights, x):
         for w in weights:
