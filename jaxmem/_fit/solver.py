@@ -97,8 +97,8 @@ class Solver:
 
     @functools.cached_property
     def _pinned(self) -> Search:
-        """With barriers in every body, which the lowest peak needs."""
-        if not self.untouched.has_loose_body:
+        """With all the barriers, which the lowest peak needs."""
+        if not self.untouched.lacks_barriers:
             return self.search
         means = dataclasses.replace(self.search.means, loosens=False)
         return Search(self.graph, means, self._host_room)
@@ -159,10 +159,10 @@ class Solver:
         return found
 
     def _may_need_barriers(self, budget: int, found: Executable | None) -> bool:
-        """Whether a plan with a loose body was over the budget, and well ahead of `found`."""
+        """Whether a plan that lacks barriers was over the budget, and well ahead of `found`."""
         seconds = found.plan.seconds if found and found.plan else math.inf
         return any(
-            plan.has_loose_body and plan.seconds < _WELL_AHEAD * seconds
+            plan.lacks_barriers and plan.seconds < _WELL_AHEAD * seconds
             for plan, step in self._compiled.items()
             if step is None or step.memory.peak > budget
         )

@@ -83,7 +83,7 @@ def _shape(outcome: Outcome) -> Any:
             else [of(body) for body in p.bodies]
             for p in plan.inner_plans()
         ]
-        return plan.schedule.stages, plan.is_loose, copies, inner
+        return plan.schedule.stages, plan.is_loose, plan.is_joined, copies, inner
 
     executable = outcome.executable
     return executable.plan and of(executable.plan), bool(executable.engine_bytes)

@@ -168,6 +168,7 @@ class Lowering:
         prices_chunks = cpu_rules and self.edition >= editions.CHUNKS
         wide = dict(self._matrices(program))
         has_epilogues = self.platform == "gpu" and self.edition >= editions.EPILOGUES
+        has_sections = self.platform == "gpu" and self.edition >= editions.SECTIONS
         graph = Graph(
             ops,
             [0 if value in melted else value.nbytes for value in values],
@@ -190,6 +191,7 @@ class Lowering:
             trip_seconds=cpu.TRIP_OPS * self.rates.op_seconds * prices_chunks,
             spot_bytes=cpu.SPOT_BYTES * (cpu_rules and self.edition >= editions.SPOT_COPIES),
             on_cpu=self.platform == "cpu",
+            joins_stages=has_sections and not any(map(primitives.is_in_flight, values)),
             edition=self.edition,
             values=values,
         )

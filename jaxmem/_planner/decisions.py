@@ -24,6 +24,7 @@ def encode(plan: GraphPlan) -> dict[str, Any]:
         "temporaries": plan.budget,
         "repeat": plan.repeat,
         "loose": plan.is_loose,
+        "joined": plan.is_joined,
         "inner": [
             [encode(body) for body in inner.bodies]
             if isinstance(inner, NestPlan)
@@ -51,7 +52,11 @@ def decode(search: Search, data: Any) -> GraphPlan:
     repeat = int(data["repeat"]) if search.graph.turn is not None else 1
     chunks = _chunks(search.graph, data.get("chunks", ())) if search.means.recompute else ()
     plan = search.evaluate(choice, tuple(inner), int(data["temporaries"]), max(repeat, 1), chunks)
-    return plan if data.get("loose") else dataclasses.replace(plan, is_loose=False)
+    return dataclasses.replace(
+        plan,
+        is_loose=plan.is_loose and bool(data.get("loose")),
+        is_joined=plan.is_joined and bool(data.get("joined")),
+    )
 
 
 def _chunks(graph: Graph, labels: Any) -> Chunks:

@@ -39,5 +39,7 @@ SPOT_COPIES = 5
 """A CPU makes a small copy on the spot: its calls are cheap, and nothing overlaps with it."""
 CONVOLUTIONS = 6
 """`_rewrite/convolutions.py`. It goes by the edition of the program."""
+SECTIONS = 7
+"""`sections.py`, on a GPU."""
 
-FIRST, LATEST = 1, 6
+FIRST, LATEST = 1, 7

@@ -135,6 +135,8 @@ class Graph:
     """A smaller copy is made by the thread that computes."""
     on_cpu: bool = False
     """There, XLA melts less into reductions, and starts each op as early as it can."""
+    joins_stages: bool = False
+    """Whether it gains from running in sections, with fewer barriers."""
     edition: int = editions.LATEST
     values: Sequence[Any] = dataclasses.field(default=(), compare=False)
     """What each value stands for. The planner does not look at it."""
@@ -205,4 +207,4 @@ class Means:
     restacks: bool = True
     """Whether what a pair offloads can be stacked by a scan around that pair."""
     loosens: bool = False
-    """Whether a body with `launch_seconds` may run without barriers."""
+    """Whether a body with `launch_seconds` may run without barriers, and stages may be joined."""

@@ -30,6 +30,11 @@ class Copy:
     ahead: bool = False
     """Whether the backward iteration before the one that reads the buffer fetches it."""
 
+    @property
+    def calls(self) -> dict[str, int]:
+        names = "store_start", "store_done", "fetch_start", "fetch_done"
+        return {name: getattr(self, name) for name in names}
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Offload:

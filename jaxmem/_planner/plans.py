@@ -2,11 +2,12 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
+from jaxmem._planner import sections
 from jaxmem._planner.cuts import Choice
 from jaxmem._planner.offload import Offload
 from jaxmem._planner.schedule import Chunks, Schedule
@@ -29,6 +30,8 @@ class GraphPlan:
     """By op. A pair's plan is there for both of its ops."""
     is_loose: bool = False
     """Whether no barriers hold its order. XLA then fuses more, and may pass the estimated peak."""
+    is_joined: bool = False
+    """Whether barriers stand only between sections of several stages, with the same effects."""
 
     @property
     def schedule(self) -> Schedule:
@@ -63,9 +66,21 @@ class GraphPlan:
         return seconds
 
     @property
-    def has_loose_body(self) -> bool:
+    def lacks_barriers(self) -> bool:
         bodies = (body for plan in self.inner_plans() for body in plan.bodies)
-        return self.is_loose or any(body.has_loose_body for body in bodies)
+        return self.is_loose or self.is_joined or any(body.lacks_barriers for body in bodies)
+
+    @functools.cached_property
+    def bounds(self) -> Sequence[int]:
+        """The stage at which each section begins, and then the end."""
+        stages = self.schedule.stages
+        if not self.is_joined:
+            return range(len(stages) + 1)
+        alone = {*self.inner, self.schedule.graph.turn}
+        fixed = [at for copy in self.offload.copies for at in copy.calls.values()]
+        for at, stage in enumerate(stages):
+            fixed += [at, at + 1] if stage[-1].op in alone else []
+        return sections.bounds(self.timeline, fixed)
 
     def host_bytes(self, repeat: int) -> int:
         each, shared = self.offload.host_bytes

@@ -145,7 +145,10 @@ class Search:
         owners += [(nest.op, nest.op) for nest in self.graph.nests]
         by_op = {op: plan for ops, plan in zip(owners, inner, strict=True) for op in ops}
         is_loose = self.means.loosens and self.graph.launch_seconds > 0 and not copies.copies
-        return GraphPlan(choice, chunks, budget, measured, copies, repeat, by_op, is_loose)
+        is_joined = self.means.loosens and self.graph.joins_stages and not is_loose
+        return GraphPlan(
+            choice, chunks, budget, measured, copies, repeat, by_op, is_loose, is_joined
+        )
 
     def _using(self, inner: Inner) -> Graph:
         """The graph with the sizes and times that its loops have under these plans."""

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
@@ -59,14 +60,17 @@ class Stages:
         self.plan, self.setting, self._period = plan, setting, period
         self.held: dict[Key, Any] = {}
         self._unpinned: list[Key] = []  # Made since the last barrier.
-        self._read_later = _read_in_other_stages(plan)
+        self._read_later = _read_in_other_sections(plan)
         self._calls: dict[tuple[str, int], list[Copy]] = collections.defaultdict(list)
         for copy in plan.offload.copies:
-            for call in ("store_start", "store_done", "fetch_start", "fetch_done"):
-                self._calls[call, getattr(copy, call)].append(copy)
+            for call in copy.calls.items():
+                self._calls[call].append(copy)
         is_bare = is_stacked and setting.route.stacks_bare
         self._bare: set[Key] = {*plan.schedule.graph.melted}  # What passes no barrier.
         self._bare.update(copy for copy in plan.offload.copies if copy.crosses and is_bare)
+        # A scan's halves are in two loops, so there a rerun cannot be merged with its first run.
+        self._is_apart = is_stacked and plan.is_joined
+        self._bare.update(plan.schedule.graph.lasting if self._is_apart else ())
         self.next: dict[Copy, Any] = {}
         """What was fetched for the next iteration."""
 
@@ -83,9 +87,12 @@ class Stages:
 
     def run(self, first: int, end: int) -> None:
         """Traces the stages `first <= stage < end`, and the copy calls before and after each."""
-        for index in range(first, end):
-            self._copy_calls(index)
-            self._stage(self.plan.schedule.stages[index])
+        is_free = self._is_apart and not self.plan.offload.copies
+        for start, stop in itertools.pairwise(self.plan.bounds):
+            if first <= start < end:
+                self._copy_calls(start)
+                stages = self.plan.schedule.stages[start:stop]
+                self._section(stages, is_pinned=start > first or not is_free)
         self._copy_calls(end)
 
     def place(self, copy: Copy) -> Place:
@@ -145,13 +152,15 @@ class Stages:
             else:
                 self._put(copy.buffer, array)
 
-    def _stage(self, steps: list[Step]) -> None:
+    def _section(self, stages: Sequence[list[Step]], *, is_pinned: bool) -> None:
+        steps, graph = [step for stage in stages for step in stage], self.plan.schedule.graph
         made = {buffer for step in steps for buffer in step.outputs}
         needed: list[Key] = [b for step in steps for b in step.inputs if b not in made]
-        own_fills = fills.by_step(self.plan.schedule.graph, steps)
+        own_fills = [these for stage in stages for these in fills.by_step(graph, stage)]
         filling = [fill for these in own_fills for fill in these]
         self.held.update({fill: jax.lax.copy_p.bind(fill.constant) for fill in filling})
-        self._pin([*needed, *filling])
+        if is_pinned:
+            self._pin([*needed, *filling])
         for step, these in zip(steps, own_fills, strict=True):
             # JAX's own name for it, by which profiles and an outer `fit` know a rerun.
             with (
@@ -190,9 +199,10 @@ class Stages:
         return scope.read(op.source.outputs)
 
 
-def _read_in_other_stages(plan: GraphPlan) -> set[int]:
+def _read_in_other_sections(plan: GraphPlan) -> set[int]:
     found = set(plan.schedule.graph.outputs)
-    for stage in plan.schedule.stages:
-        made = {buffer for step in stage for buffer in step.outputs}
-        found.update(buffer for step in stage for buffer in step.inputs if buffer not in made)
+    for start, stop in itertools.pairwise(plan.bounds):
+        steps = [step for stage in plan.schedule.stages[start:stop] for step in stage]
+        made = {buffer for step in steps for buffer in step.outputs}
+        found.update(buffer for step in steps for buffer in step.inputs if buffer not in made)
     return found
