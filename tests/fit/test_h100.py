@@ -114,6 +114,17 @@ def test_a_recurrent_cell_starts_no_more_kernels_than_under_a_checkpoint():
     assert model.steps < measure.kernels(fitted, *shapes) <= measure.kernels(theirs, *shapes)
 
 
+def test_a_scanned_layer_starts_no_more_kernels_than_under_a_checkpoint():
+    def block(x, w):
+        return x + (jax.nn.silu(x @ w[0]) * (x @ w[1])) @ w[2]
+
+    wide, narrow = (jax.ShapeDtypeStruct((4, *s), "bfloat16") for s in ((512, 2048), (2048, 512)))
+    shapes = on_h100(((wide, wide, narrow), jax.ShapeDtypeStruct((32768, 512), "bfloat16")))
+    theirs = jax.jit(jax.grad(scanned(jax.checkpoint(block))))
+    fitted = jaxmem.fit(jax.grad(scanned(block)), policy=policies.recompute(), target="h100")
+    assert measure.kernels(fitted, *shapes) <= measure.kernels(theirs, *shapes)
+
+
 def test_a_matmul_adds_to_the_residual_stream_in_its_own_kernel():
     step = jax.grad(unrolled(lambda x, w: x + jnp.sin(x @ w[0]) @ w[1]))
     weights = [(jnp.zeros((256, 1024), "bfloat16"), jnp.zeros((1024, 256), "bfloat16"))] * 3
