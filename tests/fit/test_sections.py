@@ -46,7 +46,7 @@ def test_a_joined_plan_has_the_plain_gradient(model, means):
     assert_close(fitted(*args), plain(*args))
 
 
-def test_every_copy_has_its_barriers():
+def test_a_joined_scan_that_offloads_has_barriers_and_the_plain_gradient():
     step, args = jax.grad(scanned(block)), (normal(0, 6, 8, 64) / 32, normal(1, 1024, 8))
     fitted = jaxmem.fit(step, policy=policies.OFFLOAD_DOTS)
     assert fitted.plan(*args).offloaded_bytes > 0 and barriers(fitted, *args) >= 4
