@@ -116,8 +116,6 @@ class Graph:
     """The values that pass a barrier as matrices, and how many of their axes are the rows."""
     epilogues: frozenset[tuple[int, int]] = frozenset()
     """A matmul, and an op on its result that XLA can run in the same kernel."""
-    row_bytes: Mapping[int, int] = dataclasses.field(default_factory=dict)
-    """The values whose saving splits a kernel, and the bytes that are then read once more."""
     demands: Demands = dataclasses.field(default_factory=Demands)
     turn: int | None = None
     """In a pair's body, the op that takes the forward results and gives the backward inputs."""
