@@ -66,7 +66,10 @@ class Solver:
 
     @functools.cached_property
     def graph(self) -> Graph:
-        return self.problem.graph(self.program, self.rates, self.request.rules, self.edition)
+        return self._graph_by(self.edition)
+
+    def _graph_by(self, edition: int) -> Graph:
+        return self.problem.graph(self.program, self.rates, self.request.rules, edition)
 
     @property
     def _host_room(self) -> float:
@@ -97,11 +100,19 @@ class Solver:
 
     @functools.cached_property
     def _pinned(self) -> Search:
-        """With all the barriers, which the lowest peak needs."""
+        """With all the barriers."""
         if not self.untouched.lacks_barriers:
             return self.search
         means = dataclasses.replace(self.search.means, loosens=False)
         return Search(self.graph, means, self._host_room)
+
+    @functools.cached_property
+    def _lean(self) -> Search:
+        """For the lowest peak. It needs all the barriers, and rerunning rows' sums leaves holes."""
+        if not self.graph.has_row_statistics:
+            return self._pinned
+        graph = self._graph_by(editions.ROW_STATISTICS - 1)
+        return Search(graph, self._pinned.means, self._host_room)
 
     @functools.cached_property
     def untouched(self) -> GraphPlan:
@@ -154,8 +165,10 @@ class Solver:
             return found
         found = self.leanest(budget)
         spare = budget - found.memory.peak
-        if spare > 0 and found.plan and found.plan.schedule.graph.edition != self.edition:
-            return self._corrected(self._bolder, budget, found.plan.peak + spare, found) or found
+        edition = found.plan.schedule.graph.edition if found.plan else self.edition
+        if spare > 0 and found.plan and edition != self.edition:
+            search = self._bolder if edition == editions.FIRST else self._lean
+            return self._corrected(search, budget, found.plan.peak + spare, found) or found
         return found
 
     def _may_need_barriers(self, budget: int, found: Executable | None) -> bool:
@@ -195,9 +208,9 @@ class Solver:
 
     def _near_the_floor(self, budget: int, room: int) -> Executable | None:
         """The leanest plan can be many times as slow as these, and the estimates can be wrong."""
-        floor = self._pinned.best(0).peak
+        floor = self._lean.best(0).peak
         is_near = floor <= _DOUBT * room
-        plans = [self._best(int(floor * _LEANEST[-1]), self._pinned)] if is_near else []
+        plans = [self._best(int(floor * _LEANEST[-1]), self._lean)] if is_near else []
         if plans and self._without_offload:
             plans.append(self._without_offload)
         for plan in sorted(plans, key=lambda plan: plan.seconds):
@@ -210,11 +223,11 @@ class Solver:
     def _without_offload(self) -> GraphPlan | None:
         """The leanest such plan. Offload leaves the most holes in the heap, so it can be lower."""
         is_other = self.search.means.link and self.request.recompute and not self._must_offload
-        return self._search(self.graph, offload=False).best(0) if is_other else None
+        return self._search(self._lean.graph, offload=False).best(0) if is_other else None
 
     def leanest(self, budget: int = 0) -> Executable:
         """The lowest peak found. It stops early inside `budget`, and is the same otherwise."""
-        plain, floor = self.problem.plain, self._pinned.best(0).peak
+        plain, floor = self.problem.plain, self._lean.best(0).peak
         found = [plain] if plain and not self.request.rules else []
 
         def is_promising(estimate: float) -> bool:
@@ -226,10 +239,10 @@ class Solver:
                 found.append(step)
 
         if is_promising(_WELL_BELOW * floor):
-            consider(self._best(int(floor * _LEANEST[0]), self._pinned))
+            consider(self._best(int(floor * _LEANEST[0]), self._lean))
         # From here on, the estimate has proved too low. The next plan may tie, and be much faster.
         if is_promising(floor * _LEANEST[1]):
-            consider(self._best(int(floor * _LEANEST[1]), self._pinned), margin=1)
+            consider(self._best(int(floor * _LEANEST[1]), self._lean), margin=1)
         if is_promising(_WELL_BELOW * floor):
             consider(self._best(int(self._bolder.best(0).peak * _LEANEST[0]), self._bolder))
         if is_promising(_WELL_BELOW * floor * _LEANEST[1]) and self._without_offload:
@@ -244,8 +257,7 @@ class Solver:
     @functools.cached_property
     def _bolder(self) -> Search:
         """By the first edition. Its floor is too low, so its plans leave more room for holes."""
-        graph = self.problem.graph(self.program, self.rates, self.request.rules, editions.FIRST)
-        return Search(graph, self.search.means, self._host_room)
+        return Search(self._graph_by(editions.FIRST), self.search.means, self._host_room)
 
     def costly_rules(self) -> list[Rule]:
         """The rules without any one of which the leanest plan would be leaner."""

@@ -16,6 +16,7 @@ from jaxmem._graph import (
     outer,
     phases,
     primitives,
+    rows,
     scatters,
 )
 from jaxmem._graph.bodies import Role, roles
@@ -131,9 +132,13 @@ class Lowering:
         cpu_rules = self.platform == "cpu" and self.edition >= editions.CPU_HABITS
         knows_melting = cpu_rules and self.edition >= editions.MELTED
         melted = cpu.melted(program, phase) & number.keys() if knows_melting else set()
+        knows_rows = self.platform == "gpu" and self.edition >= editions.ROW_STATISTICS
+        statistics = rows.statistics(program.nodes) if knows_rows else {}
         for at, kernel in enumerate(kernels.kernels):
             node, inputs = kernel.nodes[0], kernels.inputs(kernel)
             kind = max(primitives.kind(member) for member in kernel.nodes)
+            if kind == Kind.REDUCE and kernel.outputs[0] in statistics:
+                kind = Kind.DEAR
             # A scatter's result is its operand, laid out.
             scatters_in = knows_scatters and primitives.is_scatter(node)
             laid_out = _workspace(node, kernels, int(scatters_in)) if kind == Kind.HEAVY else 0
@@ -181,8 +186,9 @@ class Lowering:
             unfused=frozenset(number[value] for value in unfused & number.keys()),
             intact=frozenset(numbers(reshaped)),
             melted=frozenset(numbers(melted)),
-            matrices={number[v]: rows for v, rows in wide.items() if v in number},
+            matrices={number[v]: axes for v, axes in wide.items() if v in number},
             epilogues=frozenset(gpu.epilogues(kernels.kernels, wide) if has_epilogues else ()),
+            row_bytes={number[v]: nbytes for v, nbytes in statistics.items() if v in number},
             turn=op_of[turn] if turn else None,
             pairs=tuple(pairs),
             nests=tuple(nests),
@@ -199,9 +205,9 @@ class Lowering:
 
     def _matrices(self, program: Program) -> Iterator[tuple[Value, int]]:
         if self.platform == "gpu" and self.edition >= editions.MATRICES:
-            for value, rows in gpu.matrices(program.nodes).items():
+            for value, axes in gpu.matrices(program.nodes).items():
                 if value.node and self.is_placed(value):
-                    yield value, rows
+                    yield value, axes
 
     def _seconds(self, kernel: Kernel, inputs: Sequence[Value]) -> float:
         first = kernel.nodes[0]

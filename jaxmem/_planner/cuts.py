@@ -79,7 +79,8 @@ class _Network:
         self.forced = len(forced)
         self.priced = priced
         self.priced_bytes = np.array([graph.sizes[value] for value in priced], float)
-        self.traffic_seconds = self.priced_bytes * touches[priced] * graph.byte_seconds
+        split = np.array([graph.row_bytes.get(value, 0) for value in priced])
+        self.traffic_seconds = (self.priced_bytes * touches[priced] + split) * graph.byte_seconds
         self.edges = np.array(forced + saving + rerunning, np.int32).reshape(-1, 2).T
         self.nodes = first_value + len(graph.sizes)
 

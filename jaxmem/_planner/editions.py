@@ -41,5 +41,9 @@ CONVOLUTIONS = 6
 """`_rewrite/convolutions.py`. It goes by the edition of the program."""
 SECTIONS = 7
 """`sections.py`, on a GPU."""
+SIBLINGS = 8
+"""`_rewrite/siblings.py`."""
+ROW_STATISTICS = 8
+"""`_graph/rows.py`, on a GPU."""
 
-FIRST, LATEST = 1, 7
+FIRST, LATEST = 1, 8

@@ -116,6 +116,8 @@ class Graph:
     """The values that pass a barrier as matrices, and how many of their axes are the rows."""
     epilogues: frozenset[tuple[int, int]] = frozenset()
     """A matmul, and an op on its result that XLA can run in the same kernel."""
+    row_bytes: Mapping[int, int] = dataclasses.field(default_factory=dict)
+    """The values whose saving splits a kernel, and the bytes that are then read once more."""
     demands: Demands = dataclasses.field(default_factory=Demands)
     turn: int | None = None
     """In a pair's body, the op that takes the forward results and gives the backward inputs."""
@@ -144,6 +146,11 @@ class Graph:
     @functools.cached_property
     def producer(self) -> dict[int, int]:
         return {value: index for index, op in enumerate(self.ops) for value in op.outputs}
+
+    @property
+    def has_row_statistics(self) -> bool:
+        bodies = (body for loop in self.pairs + self.nests for body in loop.bodies)
+        return bool(self.row_bytes) or any(body.has_row_statistics for body in bodies)
 
     def waits(self, value: int, reader: int) -> bool:
         """Whether this op reads the value in a later phase, for which it could be recomputed."""

@@ -133,6 +133,8 @@ def measure(schedule: Schedule) -> Timeline:
         max(ops[step.op].least_seconds, ops[step.op].seconds - gain)
         for step, gain in zip(steps, gains, strict=True)
     ]
+    for buffer in graph.row_bytes.keys() & saved:
+        seconds[births[buffer]] += graph.row_bytes[buffer] * graph.byte_seconds
     clock = np.cumsum([0.0, *seconds])
     gaps.sort(key=lambda gap: (gap.first - gap.end, -gap.nbytes))
     fullest = np.maximum.reduceat(live, starts) if steps else np.zeros(1, np.int64)

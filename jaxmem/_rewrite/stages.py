@@ -13,7 +13,7 @@ from jaxmem._graph.program import Node, Value
 from jaxmem._planner.offload import Copy
 from jaxmem._planner.plans import GraphPlan, NestPlan, PairPlan
 from jaxmem._planner.schedule import Step
-from jaxmem._rewrite import fills, matrices
+from jaxmem._rewrite import fills, matrices, siblings
 from jaxmem._rewrite.replay import Scope, bind_if_sound
 from jaxmem._rewrite.substitutes import Substitute
 from jaxmem._transfer.barrier import barrier, has_buffer
@@ -109,13 +109,17 @@ class Stages:
         keys = [key for key in needed if key in self.held and key not in self._bare]
         if not self.plan.is_loose and any(has_buffer(self.held[key]) for key in keys):
             keys = list(dict.fromkeys(keys + self._unpinned))
-            rows = {key: count for key in keys if (count := self._rows(key))}
-            given = {key: matrices.merged(self.held[key], count) for key, count in rows.items()}
-            passed = barrier([given.get(key, self.held[key]) for key in keys])
-            for key, array in zip(keys, passed, strict=True):
-                before = self.held[key]
-                self.held[key] = matrices.like(jax.typeof(before), array) if key in rows else array
+            self.held.update(zip(keys, self._through_barrier(keys), strict=True))
             self._unpinned = []
+
+    def _through_barrier(self, keys: Sequence[Key]) -> list[Any]:
+        rows = {key: count for key in keys if (count := self._rows(key))}
+        given = {key: matrices.merged(self.held[key], count) for key, count in rows.items()}
+        passed = barrier([given.get(key, self.held[key]) for key in keys])
+        return [
+            matrices.like(jax.typeof(self.held[key]), array) if key in rows else array
+            for key, array in zip(keys, passed, strict=True)
+        ]
 
     def _rows(self, key: Key) -> int | None:
         schedule = self.plan.schedule
@@ -161,12 +165,14 @@ class Stages:
         self.held.update({fill: jax.lax.copy_p.bind(fill.constant) for fill in filling})
         if is_pinned:
             self._pin([*needed, *filling])
+        # A scan slices a merged result as it stacks it, which costs nothing more.
+        alone = () if self._is_apart else siblings.unmerged(self.plan, steps, self._read_later)
         for step, these in zip(steps, own_fills, strict=True):
             # JAX's own name for it, by which profiles and an outer `fit` know a rerun.
             with (
                 jax.named_scope("rematted_computation") if step.again else contextlib.nullcontext()
             ):
-                arrays = self._step(step, these)
+                arrays = self._step(step, these, is_alone=step in alone)
             for buffer, array in zip(step.outputs, arrays, strict=True):
                 self.held[buffer] = array
                 # Results go through the next barrier too. If the weights' gradients did not, their
@@ -176,10 +182,12 @@ class Stages:
                 elif buffer in self._read_later:
                     self._unpinned.append(buffer)
 
-    def _step(self, step: Step, filling: Sequence[Value]) -> Sequence[Any]:
+    def _step(self, step: Step, filling: Sequence[Value], *, is_alone: bool) -> Sequence[Any]:
         graph = self.plan.schedule.graph
         op = graph.ops[step.op]
         arrays = [self.held[buffer] for buffer in step.inputs]
+        if is_alone:  # With both operands, since XLA would merge two equal barriers as well.
+            arrays = self._through_barrier(step.inputs)
         scope = Scope(zip([graph.values[value] for value in op.inputs], arrays, strict=True))
         scope.update({fill: self.held[fill] for fill in filling})
         if inner := self.plan.inner.get(step.op):

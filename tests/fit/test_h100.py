@@ -125,6 +125,26 @@ def test_a_scanned_layer_starts_no_more_kernels_than_under_a_checkpoint():
     assert measure.kernels(fitted, *shapes) <= measure.kernels(theirs, *shapes)
 
 
+def test_kept_results_of_one_operand_are_not_copied_out_of_a_merged_matmul():
+    step = jax.grad(unrolled(lambda x, w: (jnp.sin(x @ w[0]) * (x @ w[1])) @ w[2]))
+    wide, narrow = (jax.ShapeDtypeStruct(s, "bfloat16") for s in ((256, 1024), (1024, 256)))
+    shapes = on_h100(([(wide, wide, narrow)] * 2, jax.ShapeDtypeStruct((8192, 256), "bfloat16")))
+    fitted = jaxmem.fit(step, policy=policies.KEEP_DOTS, target="h100")
+    assert temporaries(fitted, *shapes) <= temporaries(jax.jit(step), *shapes)
+
+
+def test_a_scanned_softmax_starts_no_more_kernels_than_under_a_checkpoint():
+    def block(x, w):
+        return x + jax.nn.softmax(x @ w[0]) @ w[1]
+
+    weights = tuple(jax.ShapeDtypeStruct((8, *s), "bfloat16") for s in ((256, 1024), (1024, 256)))
+    shapes = on_h100((weights, jax.ShapeDtypeStruct((32768, 256), "bfloat16")))
+    theirs = jax.jit(jax.grad(scanned(jax.checkpoint(block))))
+    budget = peak(theirs, *shapes) * 21 // 20
+    fitted = jaxmem.fit(jax.grad(scanned(block)), budget, offload=False, target="h100")
+    assert measure.kernels(fitted, *shapes) <= measure.kernels(theirs, *shapes)
+
+
 def test_a_matmul_adds_to_the_residual_stream_in_its_own_kernel():
     step = jax.grad(unrolled(lambda x, w: x + jnp.sin(x @ w[0]) @ w[1]))
     weights = [(jnp.zeros((256, 1024), "bfloat16"), jnp.zeros((1024, 256), "bfloat16"))] * 3
