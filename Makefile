@@ -25,7 +25,7 @@ test-docs: $(VENV)/.test $(VENV)/.target
 
 # Compiles for an H100, with no GPU. JAX's CUDA plugin is about 1.2 GB.
 test-h100: $(VENV)/.test $(VENV)/.target
-	$(PYTEST) -n 2 -m h100 $(ARGS)
+	$(PYTEST) -n 2 --dist worksteal -m h100 $(ARGS)
 
 lint: $(VENV)/.test $(VENV)/.lint
 	$(BIN)/ruff check .
