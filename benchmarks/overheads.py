@@ -6,6 +6,7 @@ python -m benchmarks.overheads [search] [first] [estimate] [dispatch] [depth] [f
 import dataclasses
 import functools
 import os
+import statistics
 import sys
 import tempfile
 import time
@@ -54,14 +55,23 @@ def search() -> None:
 
 
 def first() -> None:
-    for scanned in (False, True):
-        model = GPT(scanned=scanned)
-        args = shapes_of(model)
-        plain = timed(functools.partial(measure.figures, jax.jit(gradient(model)), *args))
-        for budget in ("150MiB", "70MiB", "min"):
-            step = jaxmem.fit(gradient(model), budget)
-            seconds = timed(functools.partial(step.plan, *args))
-            print(f"first fit, {scanned=}, {budget}: {seconds / plain:.1f}x a plain compile")
+    def seconds(model: Any, budget: Any = None) -> float:
+        """Of the plain compile, if there is no budget."""
+        args, step = shapes_of(model), gradient(model)
+        jax.clear_caches()
+        if budget is None:
+            return timed(lambda: jax.jit(step).lower(*args).compile())
+        return timed(lambda: jaxmem.fit(step, budget).plan(*args))
+
+    for name, (model, _) in MODELS.items():
+        fifth = a_fifth(jax.jit(gradient(model)), shapes_of(model))
+        rounds = [[seconds(model, budget) for budget in (None, fifth, "min")] for _ in range(3)]
+        plain, at_fifth, at_min = map(statistics.median, zip(*rounds, strict=True))
+        print(
+            f"first fit, {name}: a plain compile {plain:.1f} s, a fifth {at_fifth / plain:.1f}x, "
+            f'"min" {at_min / plain:.1f}x',
+            flush=True,
+        )
 
 
 def estimate() -> None:
