@@ -122,7 +122,7 @@ class Solver:
     @property
     def least_seconds(self) -> float:
         """With no budget. XLA reruns what is cheaper to rerun than to read, and so does this."""
-        return min(self.untouched.seconds, self.search.best(UNLIMITED, thorough=False).seconds)
+        return min(self.untouched.seconds, self.search.least_seconds())
 
     def _best(self, target: int, search: Search) -> GraphPlan:
         self.say("searching")

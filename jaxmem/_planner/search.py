@@ -1,9 +1,11 @@
 """The search of one graph: its seeds and loops, and what a set of decisions amounts to."""
 
+import contextlib
 import dataclasses
 import functools
+import gc
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 
 import numpy as np
 
@@ -12,10 +14,27 @@ from jaxmem._planner.calls import CallSearch
 from jaxmem._planner.cuts import Choice, Seed
 from jaxmem._planner.descent import Descent
 from jaxmem._planner.graph import Graph, Means, Pair, outline
-from jaxmem._planner.loops import InnerSearch, NestSearch, PairSearch
+from jaxmem._planner.loops import LEVELS, InnerSearch, NestSearch, PairSearch
 from jaxmem._planner.plans import GraphPlan, Inner, NestPlan
 from jaxmem._planner.schedule import Chunks
 from jaxmem._planner.timeline import Timeline, measure
+
+_FASTEST_SEEDS = 3  # Their rough times can be a few percent out of order.
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A search makes millions of small objects and keeps most. Python's collector would go over
+    them again and again, which adds about a fifth to a large graph's time.
+    """
+    if not gc.isenabled():  # Whoever turned it off will turn it on, perhaps in another thread.
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 class Search:
@@ -99,12 +118,19 @@ class Search:
         """The fastest plan found whose temporaries fit `budget`, or else the leanest."""
         key = budget, repeat, thorough
         if key not in self._plans:
-            descent = Descent(self, budget, repeat)
-            if thorough:
-                descent.improve()
-                descent.nest()
+            with _collector_paused():
+                descent = Descent(self, budget, repeat)
+                if thorough:
+                    descent.improve()
+                    descent.nest()
             self._plans[key] = descent.plan
         return self._plans[key]
+
+    def least_seconds(self) -> float:
+        """About the time of the fastest plan, with no budget."""
+        seeds = sorted(self.seeds, key=lambda seed: seed.seconds)[:_FASTEST_SEEDS]
+        inner = self.level(LEVELS - 1)
+        return min(self.evaluate(seed.choice, inner, 2**62, 1).seconds for seed in seeds)
 
     def adopt(self, plan: GraphPlan) -> GraphPlan:
         """The plan with the decisions of `plan`, which is for a graph with the same outline."""

@@ -4,8 +4,9 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import pytest
 
-from benchmarks.models import GPT, gradient
+from benchmarks.models import GPT, ResNet, gradient
 from jaxmem._graph import costs, loops
 from jaxmem._graph.lower import Lowering
 from jaxmem._planner.graph import Means
@@ -32,6 +33,14 @@ def test_a_residual_stream_is_not_rebuilt_from_its_first_layer():
     stream = [step for step in steps if adds_to_the_stream(step)]
     assert sum(not step.again for step in stream) >= 2 * model.layers
     assert sum(step.again for step in stream) <= 1
+
+
+@pytest.mark.parametrize("model", [GPT(layers=2), GPT(layers=2, scanned=True), ResNet()])
+def test_the_least_time_is_that_of_a_search_with_no_budget(model):
+    args = jax.eval_shape(lambda: (model.init(), model.data()))
+    search = Search(graph_of(gradient(model), *args), Means(recompute=True, link=None))
+    fastest = search.best(2**60, thorough=False)
+    assert search.least_seconds() == pytest.approx(fastest.seconds, rel=0.01)
 
 
 def test_a_loop_over_large_operands_takes_the_time_of_its_iterations():
