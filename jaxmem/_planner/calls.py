@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from jaxmem._planner.graph import Pair
-from jaxmem._planner.loops import InnerSearch
+from jaxmem._planner.loops import UNLIMITED, InnerSearch
 from jaxmem._planner.plans import GraphPlan, PairPlan, Range
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ class CallSearch(InnerSearch[PairPlan]):
         return self.of(b.adopt(r.body) for b, r in zip(self.bodies, plan.ranges, strict=True))
 
     def _best(self, budget: int, *, thorough: bool) -> PairPlan:
-        room, repeat = min(budget * self._crowd, 2**62), self._crowd
+        room, repeat = min(budget * self._crowd, UNLIMITED), self._crowd
         return self.of(body.best(room, repeat=repeat, thorough=thorough) for body in self.bodies)
 
     def of(self, bodies: Iterable[GraphPlan]) -> PairPlan:

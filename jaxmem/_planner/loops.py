@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from jaxmem._planner.search import Search
 
 LEVELS = 7
-_UNLIMITED = 2**62
+UNLIMITED = 2**62
 _STEP_DOWN = 1.1
 _SMALL_BODY = 40  # In ops. It has few seeds, and a full search of it is quick.
 _WORTH_A_SPLIT = 0.99  # Each range is compiled apart, so a split has to gain this much time.
@@ -53,7 +53,7 @@ class InnerSearch(abc.ABC, Generic[P]):
         """Plans from the leanest to the fastest."""
         if self.model is not self:
             return list(map(self.adopt, self.model.levels))
-        leanest, fastest = self.best(0, thorough=False), self.best(_UNLIMITED, thorough=False)
+        leanest, fastest = self.best(0, thorough=False), self.best(UNLIMITED, thorough=False)
         budgets = np.geomspace(max(self.size(leanest), 1), max(self.size(fastest), 1), LEVELS)[1:-1]
         return [leanest, *(self.best(int(budget), thorough=False) for budget in budgets), fastest]
 

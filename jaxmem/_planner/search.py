@@ -14,7 +14,7 @@ from jaxmem._planner.calls import CallSearch
 from jaxmem._planner.cuts import Choice, Seed
 from jaxmem._planner.descent import Descent
 from jaxmem._planner.graph import Graph, Means, Pair, outline
-from jaxmem._planner.loops import LEVELS, InnerSearch, NestSearch, PairSearch
+from jaxmem._planner.loops import LEVELS, UNLIMITED, InnerSearch, NestSearch, PairSearch
 from jaxmem._planner.plans import GraphPlan, Inner, NestPlan
 from jaxmem._planner.schedule import Chunks
 from jaxmem._planner.timeline import Timeline, measure
@@ -112,7 +112,7 @@ class Search:
     def untouched(self, repeat: int = 1) -> GraphPlan:
         """The plan that keeps all that no rule says otherwise about."""
         inner = tuple(loop.untouched() for loop in self.loops)
-        return self.evaluate(np.zeros(len(self.graph.ops), bool), inner, 2**62, repeat)
+        return self.evaluate(np.zeros(len(self.graph.ops), bool), inner, UNLIMITED, repeat)
 
     def best(self, budget: int, *, repeat: int = 1, thorough: bool = True) -> GraphPlan:
         """The fastest plan found whose temporaries fit `budget`, or else the leanest."""
@@ -130,7 +130,7 @@ class Search:
         """About the time of the fastest plan, with no budget."""
         seeds = sorted(self.seeds, key=lambda seed: seed.seconds)[:_FASTEST_SEEDS]
         inner = self.level(LEVELS - 1)
-        return min(self.evaluate(seed.choice, inner, 2**62, 1).seconds for seed in seeds)
+        return min(self.evaluate(seed.choice, inner, UNLIMITED, 1).seconds for seed in seeds)
 
     def adopt(self, plan: GraphPlan) -> GraphPlan:
         """The plan with the decisions of `plan`, which is for a graph with the same outline."""

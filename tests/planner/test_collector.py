@@ -24,7 +24,6 @@ def test_the_collector_is_left_as_it_was(monkeypatch, was_enabled, is_interrupte
     def loss(weights, x):
         return jax.lax.scan(lambda x, w: (jnp.sin(x @ w), None), x, weights)[0].sum()
 
-    monkeypatch.setenv("JAXMEM_CACHE_DIR", "")
     monkeypatch.setattr(Descent, "improve", improve)
     step = jaxmem.fit(jax.grad(loss), "min", offload=False)
     (gc.enable if was_enabled else gc.disable)()
