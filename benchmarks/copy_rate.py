@@ -5,6 +5,7 @@
 On a CPU those are `pwrite` and `pread` on a file in the spill folder. On a GPU they are
 `cudaMemcpyAsync` with pinned memory (as the driver's `cuMemcpyAsync`) and `jax.device_put`.
 
+The bare calls' buffers are aligned as XLA's are, since NumPy's own can slow them severalfold.
 Every contender makes one copy at a time and waits for it. They take turns within a round, and a
 ratio is the median of the rounds' ratios, so that other load on the machine touches all alike.
 """
@@ -24,6 +25,7 @@ import numpy as np
 
 from jaxmem import transfer
 from jaxmem._transfer import selfcheck, spill
+from jaxmem._transfer.blocks import aligned_empty
 from jaxmem._units import format_bytes, parse_size
 
 Contenders = dict[str, dict[str, Callable[[], Any]]]  # By direction, then by name.
@@ -31,7 +33,7 @@ Contenders = dict[str, dict[str, Callable[[], Any]]]  # By direction, then by na
 
 @contextlib.contextmanager
 def bare_file(x: jax.Array) -> Iterator[Contenders]:
-    source, target = memoryview(np.asarray(x)), np.ones(x.nbytes, np.uint8)
+    source, target = memoryview(np.asarray(x)), aligned_empty(x.shape, x.dtype)
     with tempfile.TemporaryFile(dir=spill.directory()) as file:
         descriptor = file.fileno()
         os.posix_fallocate(descriptor, 0, x.nbytes)
@@ -50,7 +52,7 @@ def bare_file(x: jax.Array) -> Iterator[Contenders]:
         yield {
             "offload": {"pwrite": write},
             "reload": {
-                "pread, new buffer": lambda: read(np.empty(x.nbytes, np.uint8)),
+                "pread, new buffer": lambda: read(aligned_empty(x.shape, x.dtype)),
                 "pread, same buffer": lambda: read(target),
             },
         }

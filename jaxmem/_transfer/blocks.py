@@ -1,5 +1,6 @@
 """One device's part of an offloaded array, in the engine's pool."""
 
+import math
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -8,6 +9,17 @@ from jaxmem._transfer import native
 
 if TYPE_CHECKING:
     from jaxmem._transfer.flights import Flight
+
+_ALIGNMENT = 64
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """A large `np.empty` starts 16 bytes into a page.
+
+    Some AMD CPUs copy from the page cache to there at a third of their speed, or less.
+    """
+    memory = np.empty(math.prod(shape) * np.dtype(dtype).itemsize + _ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _ALIGNMENT)
 
 
 class Block(native.Owner):
@@ -27,6 +39,6 @@ class Block(native.Owner):
     def read(self, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
         if self.last_write is not None:
             self.last_write.wait()
-        array = np.empty(shape, dtype)
+        array = aligned_empty(shape, dtype)
         native.read(self.device, self.handle, array)
         return array

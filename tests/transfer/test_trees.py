@@ -42,6 +42,12 @@ def test_an_array_in_another_layout_is_never_scrambled(route, dtype):
     assert np.array_equal(transfer.reload(saved).wait(), values)
 
 
+def test_numpy_gets_a_writable_array_on_a_cache_line(spill_folder):
+    values = np.asarray(transfer.offload(jnp.arange(10 << 20)).value)
+    assert values.ctypes.data % 64 == 0 and values.flags.writeable
+    assert np.array_equal(values, np.arange(10 << 20))
+
+
 def test_64_bit_arrays_stay_so_outside_their_setting(route):
     with jax.enable_x64(True):
         x = jnp.array([2**40 + 1], jnp.int64)
