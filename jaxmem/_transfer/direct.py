@@ -65,6 +65,7 @@ def _start(
     try:
         return _DirectFlight(pieces, True).start(lane, is_fetch, kept, buffers)
     finally:
+        _Sweeper.has_news = True
         if not _Sweeper.is_awake:
             _Sweeper.wake()
 
@@ -140,6 +141,8 @@ class _Sweeper:
     """Settles the copies that no one waits for. Waking it for each would cost more than many do."""
 
     is_awake = False
+    has_news = False
+    """Whether a copy has started since the last sweep, even one that is settled by now."""
     # Python waits for this thread at exit, so no copy outlives its memory.
     _thread = concurrent.futures.ThreadPoolExecutor(1, "jaxmem-sweeper")
 
@@ -156,7 +159,8 @@ class _Sweeper:
     def _sweep(cls) -> None:
         cls.is_awake = True
         try:
-            while _unsettled():
+            while cls.has_news or _unsettled():
+                cls.has_news = False
                 time.sleep(_SWEEP_SECONDS)
                 for flight in _unsettled():
                     flight.done()
