@@ -9,7 +9,7 @@
 //
 // On a CPU, by which a step's devices fail together:
 //
-//   has_failed(xs...)    -> 0 or 1    whether this device is running on after a failed copy
+//   has_failed(xs...)    -> 0 or 1    whether a device of this process runs on after a failed copy
 //   note_failures(count) -> count     unless that is 0, the step will end in an error here too
 //
 // For `jaxmem.checkpoint`, the first four with `parcel_` before their names. There the ticket is
@@ -110,7 +110,7 @@ EventPtr Dispatch(Call call, Device& device, const Frame& frame, Stream& compute
   auto rest = [](const std::vector<Span>& all) { return std::vector(all.begin() + 1, all.end()); };
   switch (call) {
     case Call::kHasFailed:
-      words.Put(output, device.engine.HasPostponed(frame.site.run.second));
+      words.Put(output, HasPostponedAnywhere(frame.site.run.second));
       break;
     case Call::kNoteFailures:
       if (words.Get(input) != 0) {

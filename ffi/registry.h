@@ -12,6 +12,9 @@ enum class Backend { kCpu = 0, kCuda = 1 };
 
 Device& DeviceFor(Backend backend, int ordinal);
 
+// Whether any device is running `program` on after a failed copy.
+bool HasPostponedAnywhere(int64_t program);
+
 }  // namespace jaxmem
 
 #endif  // JAXMEM_FFI_REGISTRY_H_

@@ -233,20 +233,19 @@ class Problem:
         if len(self.devices) > 1 and self._output_shardings is not None:
             options["out_shardings"] = self._output_shardings  # Barriers must not change them.
 
-        is_sound = substitute = None
+        agreed = substitute = None
         if self.devices[0].platform == "cpu" and edition >= editions.SUBSTITUTES:
             substitute = functools.partial(
                 substitutes.on_cpu, is_placed=self._is_placed, edition=edition
             )
         if isinstance(route, EngineRoute) and agreement.is_needed(self.devices):
-            mesh = shardings.mesh_of(program)
-            is_sound = functools.partial(agreement.is_sound, arena=route.arena, mesh=mesh)
+            agreed = agreement.Agreement(route.arena, shardings.mesh_of(program))
 
         def rewritten(*inputs: Any) -> Any:
-            outputs = emit(program, plan, route, inputs, is_sound, substitute)
-            if is_sound and self.devices_per_process < len(self.devices):
+            outputs = emit(program, plan, route, inputs, agreed, substitute)
+            if agreed and self.devices_per_process < len(self.devices):
                 # Asking tells the other processes. Without the barrier, JAX would drop the call.
-                outputs = barrier((outputs, is_sound(outputs)))[0]
+                outputs = barrier((outputs, agreed.is_sound(outputs)))[0]
             return structure.unflatten(outputs)
 
         with self.context():

@@ -11,9 +11,10 @@ from jaxmem._graph import primitives
 from jaxmem._graph.program import Node, Program
 from jaxmem._planner.plans import GraphPlan, NestPlan, PairPlan
 from jaxmem._rewrite import conds, fills, scans, shard_maps, stacks
-from jaxmem._rewrite.replay import Scope, as_written, bind_if_sound
+from jaxmem._rewrite.replay import Scope, as_written, bind_if_sound, zeros_of
 from jaxmem._rewrite.stages import Setting, Stages
 from jaxmem._rewrite.substitutes import Substitute
+from jaxmem._transfer.agreement import Agreement
 from jaxmem._transfer.routes import Route
 
 
@@ -22,10 +23,10 @@ def emit(
     plan: GraphPlan,
     route: Route,
     inputs: Sequence[Any],
-    is_sound: Callable[[Sequence[Any]], Any] | None,
+    agreement: Agreement | None,
     substitute: Callable[[Node], Substitute | None] | None,
 ) -> list[Any]:
-    whole = Setting(route, _run_inner, is_sound=is_sound, substitute=substitute)
+    whole = Setting(route, _run_inner, agreement=agreement, substitute=substitute)
     return _run(program, plan, whole, *inputs)
 
 
@@ -46,11 +47,11 @@ def _run_inner(
 ) -> Sequence[Any]:
     if isinstance(plan, NestPlan):
         operands, zero = scope.read(node.inputs), scope.get(fills.ZERO)
-        if _has_work(plan):
+        if _has_work(plan) or _must_skip_inside(node, setting.agreement):
             with as_written(node):
                 return _nest(node, plan, operands, setting, zero)
         if zero is None:
-            return bind_if_sound(node, operands, setting.is_sound)
+            return bind_if_sound(node, operands, setting.agreement)
         with as_written(node):
             return scans.results(node, range(len(node.outputs)), operands, zero, setting)
     joint = node.joint
@@ -60,7 +61,7 @@ def _run_inner(
             with as_written(node):
                 operands, zero = scope.read(node.inputs), scope[fills.ZERO]
                 return [*scans.results(node, joint.results, operands, zero, setting), None]
-        outputs = bind_if_sound(node, scope.read(node.inputs), setting.is_sound)
+        outputs = bind_if_sound(node, scope.read(node.inputs), setting.agreement)
         return [*(outputs[at] for at in joint.results), None]
     rewrite = {"scan": scans, "shard_map": shard_maps, "cond": conds}[node.name]
     with as_written(node):
@@ -76,6 +77,24 @@ def _has_work(plan: NestPlan) -> bool:
         or any(isinstance(inner, PairPlan) or _has_work(inner) for inner in body.inner_plans())
         for body in plan.bodies
     )
+
+
+def _must_skip_inside(node: Node, agreement: Agreement | None) -> bool:
+    """Whether its effects have to be skipped one by one after a failed copy, and not the whole."""
+    return bool(agreement and primitives.has_effect(node.eqn) and not agreement.can_skip(node.eqn))
+
+
+def _goes_on(node: Node, operands: list[Any], agreement: Agreement | None) -> Any:
+    """A `while`'s condition. If that has an effect, a failed copy ends the loop."""
+    test, consts = _compat.open_jaxpr(node.eqn.params["cond_jaxpr"])
+
+    def evaluate() -> Any:
+        return jax.core.eval_jaxpr(test, consts, *operands)[0]
+
+    if agreement and agreement.can_skip(node.eqn) and any(map(primitives.has_effect, test.eqns)):
+        stop = functools.partial(zeros_of, test.outvars[0].aval)
+        return jax.lax.cond(agreement.is_sound(operands), evaluate, stop)
+    return evaluate()
 
 
 def _nest(
@@ -96,9 +115,8 @@ def _nest(
     if node.name == "while":
         first = params["cond_nconsts"]
         end = first + params["body_nconsts"]
-        test, consts = _compat.open_jaxpr(params["cond_jaxpr"])
         return jax.lax.while_loop(
-            lambda carry: jax.core.eval_jaxpr(test, consts, *operands[:first], *carry)[0],
+            lambda carry: _goes_on(node, [*operands[:first], *carry], setting.agreement),
             lambda carry: body(*operands[first:end], *carry),
             operands[end:],
         )

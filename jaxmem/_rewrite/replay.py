@@ -1,7 +1,7 @@
 """Binds a program's equations again."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -11,6 +11,7 @@ from jax.interpreters import ad
 
 from jaxmem._graph import primitives
 from jaxmem._graph.program import Node, Value
+from jaxmem._transfer.agreement import Agreement
 
 
 @contextlib.contextmanager
@@ -30,16 +31,17 @@ def bind(node: Node, operands: Sequence[Any]) -> Sequence[Any]:
 
 
 def bind_if_sound(
-    node: Node, operands: Sequence[Any], is_sound: Callable[[Sequence[Any]], Any] | None
+    node: Node, operands: Sequence[Any], agreement: Agreement | None
 ) -> Sequence[Any]:
     """Skips an effect whose operands may be spoilt. A Ref is lost then, as a donated array is."""
     is_on_a_ref = not all(
         v.is_array for v in (*node.outputs, *(() if node.bodies else node.inputs))
     )
-    if is_sound is None or is_on_a_ref or not primitives.has_effect(node.eqn):
+    has_effect = not is_on_a_ref and primitives.has_effect(node.eqn)
+    if not (has_effect and agreement and agreement.can_skip(node.eqn)):
         return bind(node, operands)
     return jax.lax.cond(
-        is_sound(operands),
+        agreement.is_sound(operands),
         lambda: list(bind(node, operands)),
         lambda: [zeros_of(var.aval) for var in node.eqn.outvars],
     )

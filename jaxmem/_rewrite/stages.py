@@ -16,6 +16,7 @@ from jaxmem._planner.schedule import Step
 from jaxmem._rewrite import fills, matrices, siblings
 from jaxmem._rewrite.replay import Scope, bind_if_sound
 from jaxmem._rewrite.substitutes import Substitute
+from jaxmem._transfer.agreement import Agreement
 from jaxmem._transfer.barrier import barrier, has_buffer
 from jaxmem._transfer.routes import Place, Route
 
@@ -32,8 +33,8 @@ class Setting:
     path: tuple[Hashable, ...] = ()
     slots: int = 1
     """How many runs of the schedule can be waiting for their backward half."""
-    is_sound: Callable[[Sequence[Any]], Any] | None = None
-    """If the step runs on after a failed copy: whether these arrays come from before that."""
+    agreement: Agreement | None = None
+    """Set if the step runs on after a failed copy."""
     substitute: Callable[[Node], Substitute | None] | None = None
     """What runs in an op's place, if anything does."""
 
@@ -41,9 +42,8 @@ class Setting:
         return dataclasses.replace(self, path=(*self.path, name), slots=self.slots * waiting)
 
     def branching(self) -> "Setting":
-        """Inside a `cond` or a `while`. Under `shard_map`, each device may take its own way."""
-        is_manual = jax.sharding.get_abstract_mesh().manual_axes
-        return dataclasses.replace(self, is_sound=None) if is_manual else self
+        """Inside a `cond` or a `while`."""
+        return dataclasses.replace(self, agreement=self.agreement and self.agreement.branching())
 
 
 class Stages:
@@ -202,7 +202,7 @@ class Stages:
             if self.setting.substitute and (run := self.setting.substitute(node)):
                 results = run(node, operands)
             else:
-                results = bind_if_sound(node, operands, self.setting.is_sound)
+                results = bind_if_sound(node, operands, self.setting.agreement)
             scope.update(zip(node.outputs, results, strict=True))
         return scope.read(op.source.outputs)
 

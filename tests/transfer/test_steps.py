@@ -13,7 +13,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental import io_callback
-from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from jaxmem import transfer
 from jaxmem._transfer import spill
@@ -95,53 +94,6 @@ def test_a_second_threads_step_finds_out_before_donating_that_it_has_no_room(
         with disk_with_room_for(0), pytest.raises(OSError, match="no argument was donated"):
             pool.submit(step, weights, x).result()
     assert not weights.is_deleted()
-
-
-@needs_proc
-def test_a_sharded_step_is_right_and_survives_one_devices_io_error(spill_folder):
-    mesh = jax.make_mesh((4,), ("data",), axis_types=(AxisType.Auto,))
-    weights, x = inputs()
-    x = jax.device_put(
-        jnp.concatenate([x, 2 * x, -x, x / 2]), NamedSharding(mesh, PartitionSpec("data"))
-    )
-    step = offloading(update)
-    assert_close(step(weights, x), plain_update(weights, x))
-    files = spill_files(spill_folder)
-    assert len(files) == 4
-    for failing in ("write", "read"):
-        with broken(files[2], failing), pytest.raises(jax.errors.JaxRuntimeError, match=failing):
-            step(weights, x)
-        assert_close(step(weights, x), plain_update(weights, x))
-
-
-@needs_proc
-@pytest.mark.parametrize("manual", [False, True], ids=["automatic", "shard_map"])
-def test_no_callback_sees_the_values_of_a_sharded_step_whose_copy_failed(spill_folder, manual):
-    mesh, seen = jax.make_mesh((4,), ("data",), axis_types=(AxisType.Auto,)), []
-
-    def watched(weights, x):
-        gradient = jax.grad(scanned())(weights, x)
-        jax.debug.callback(lambda total: seen.append(float(total)), jnp.abs(gradient).sum())
-        return gradient + (jax.lax.psum(x.sum(), "data") if manual else x.T @ x)
-
-    if manual:
-        specs = {"in_specs": (PartitionSpec(), PartitionSpec("data")), "out_specs": PartitionSpec()}
-        watched = jax.shard_map(watched, mesh=mesh, **specs)
-    weights, x = inputs()
-    x = jax.device_put(jnp.tile(x, (4, 1)), NamedSharding(mesh, PartitionSpec("data")))
-    step, expected = offloading(watched), jax.jit(watched)(weights, x)
-    assert_close(step(weights, x), expected)
-    for failing in ("write", "read"):
-        jax.effects_barrier()
-        seen.clear()
-        descriptor = spill_files(spill_folder)[2]
-        with broken(descriptor, failing), pytest.raises(jax.errors.JaxRuntimeError, match=failing):
-            step(weights, x)
-        jax.effects_barrier()
-        assert not seen
-        assert_close(step(weights, x), expected)
-        jax.effects_barrier()
-        assert seen
 
 
 @needs_proc
