@@ -64,6 +64,14 @@ def avals_and_shardings(leaves: Sequence[Any]) -> tuple[list[Any], list[Any]]:
     return list(avals), list(map(getattr, leaves, repeat("_sharding"), repeat(None)))
 
 
+def shard_shape(sharding: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """JAX 0.10 cannot tell it for a mesh that has manual axes."""
+    if isinstance(sharding, jax.NamedSharding) and (mesh := sharding.mesh).manual_axes:
+        plain = jax.sharding.AbstractMesh(mesh.axis_sizes, mesh.axis_names)
+        sharding = jax.NamedSharding(plain, sharding.spec)
+    return sharding.shard_shape(shape)
+
+
 def output_shardings(compiled: Any) -> Any:
     try:
         return compiled.output_shardings

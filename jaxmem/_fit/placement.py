@@ -5,14 +5,16 @@ from typing import Any
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxmem._graph.program import Program
+from jaxmem._graph.program import Program, Value
+from jaxmem._graph.shardings import is_hidden
 
 
 def encode(program: Program, outputs: Any, mesh: Mesh) -> dict[str, Any] | None:
     """None unless every sharding is a plain one over `mesh`."""
-    values = [value.sharding for part in program.walk() for value in part.values()]
-    found = {"values": values, "outputs": jax.tree.leaves(outputs)}
-    for sharding in (*found["values"], *found["outputs"]):
+    values = [value for part in program.walk() for value in part.values()]
+    found = {"values": [value.sharding for value in values], "outputs": jax.tree.leaves(outputs)}
+    shown = [value.sharding for value in values if not is_hidden(value)]
+    for sharding in (*shown, *found["outputs"]):
         if sharding is not None and not _is_plain(sharding, mesh):
             return None
     return {
@@ -31,12 +33,13 @@ def _is_plain(sharding: Any, mesh: Mesh) -> bool:
 def decode(data: Any, program: Program, structure: Any, mesh: Mesh) -> Any:
     """Sets the shardings that the program's types do not give, and returns the outputs'."""
 
-    def sharding(entry: list[Any]) -> NamedSharding:
+    def sharding(entry: list[Any], value: Value | None = None) -> NamedSharding:
         spec = (tuple(axes) if isinstance(axes, list) else axes for axes in entry[1:])
-        return NamedSharding(mesh, PartitionSpec(*spec), memory_kind=entry[0])
+        own = value.aval.sharding.mesh if value and is_hidden(value) else mesh
+        return NamedSharding(own, PartitionSpec(*spec), memory_kind=entry[0])
 
     values = [value for part in program.walk() for value in part.values()]
-    decoded = [entry and sharding(entry) for entry in data["values"]]
+    decoded = [e and sharding(e, value) for e, value in zip(data["values"], values, strict=True)]
     for value, found in zip(values, decoded, strict=True):
         value.sharding = value.sharding or found
     return structure.unflatten(map(sharding, data["outputs"]))

@@ -140,8 +140,12 @@ class Problem:
 
     def structure(self, edition: int = editions.LATEST) -> Program:
         """The program, with no more shardings than its types give."""
-        is_early = edition < editions.PROGRAMS and loops.depends_on_edition(self.structure())
-        edition = editions.FIRST if is_early else editions.LATEST
+        if edition < editions.PROGRAMS and loops.depends_on_edition(self.structure()):
+            edition = editions.FIRST
+        elif edition < editions.PARTLY_MANUAL and shardings.hides_any(self.structure()):
+            edition = editions.PARTLY_MANUAL - 1  # The same ops, which get other shardings.
+        else:
+            edition = editions.LATEST
         if edition not in self._structures:
             self._structures[edition] = loops.build(self.traced.lojax.jaxpr, edition)
             shardings.from_types(self._structures[edition])
@@ -152,7 +156,8 @@ class Problem:
         if program not in self._placed:
             arrays = [value for value in program.inputs if value.is_array]
             if len(self.devices) > 1 and any(value.sharding is None for value in arrays):
-                probe.annotate(program, self._compile_flat)
+                enters_maps = edition >= editions.PARTLY_MANUAL
+                probe.annotate(program, self._compile_flat, enters_maps=enters_maps)
             self._placed.append(program)
         return program
 

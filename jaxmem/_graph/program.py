@@ -9,6 +9,8 @@ from typing import Any
 import jax
 from jax.extend import core, source_info_util
 
+from jaxmem import _compat
+
 
 @dataclasses.dataclass(eq=False)
 class Value:
@@ -31,7 +33,8 @@ class Value:
         """Of one device's part."""
         if not self.is_array:
             return ()
-        return self.sharding.shard_shape(self.aval.shape) if self.sharding else self.aval.shape
+        shape = self.aval.shape
+        return _compat.shard_shape(self.sharding, shape) if self.sharding else shape
 
     @property
     def nbytes(self) -> int:

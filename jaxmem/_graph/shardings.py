@@ -17,6 +17,16 @@ def from_types(program: Program) -> None:
                     value.sharding = value.aval.sharding
 
 
+def is_hidden(value: Value) -> bool:
+    """Whether it is in a `shard_map` that leaves some axes automatic."""
+    mesh = value.aval.sharding.mesh if value.is_array else None
+    return bool(mesh and mesh.manual_axes and mesh.auto_axes)
+
+
+def hides_any(program: Program) -> bool:
+    return any(is_hidden(value) for part in program.walk() for value in part.values())
+
+
 def is_placed(value: Value) -> bool:
     """Whether a copy can address one device's part of the value, in a step on several."""
     mesh = value.aval.sharding.mesh

@@ -45,5 +45,7 @@ SIBLINGS = 8
 """`_rewrite/siblings.py`."""
 ROW_STATISTICS = 8
 """`_graph/rows.py`, on a GPU."""
+PARTLY_MANUAL = 9
+"""The probe enters a `shard_map` that leaves axes automatic. It goes by the program's edition."""
 
-FIRST, LATEST = 1, 8
+FIRST, LATEST = 1, 9

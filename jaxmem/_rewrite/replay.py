@@ -27,7 +27,8 @@ def bind(node: Node, operands: Sequence[Any]) -> Sequence[Any]:
     primitive = node.eqn.primitive
     with as_written(node):
         result = primitive.bind(*operands, **primitive.get_bind_params(node.eqn.params))
-    return result if primitive.multiple_results else [result]
+    # In JAX 0.10, a `shard_map` gives a tree that cannot be indexed.
+    return list(result) if primitive.multiple_results else [result]
 
 
 def bind_if_sound(

@@ -45,7 +45,8 @@ def test_a_gradient_taken_around_shard_map(check_vma):
         return jax.lax.pmean(scanned()(jnp.sin(weights), x), "data")
 
     weights, x = stack(batch=2048)
-    assert_saves(jax.grad(loss), weights, jax.device_put(x, NamedSharding(mesh, P("data"))))
+    x = jax.device_put(x, NamedSharding(mesh, P("data")))
+    assert_saves(jax.value_and_grad(loss), weights, x)
 
 
 def test_a_jitted_step_keeps_its_shardings_and_donation_and_the_budget_is_for_one_device():
