@@ -1,5 +1,6 @@
 """The route for code that the user goes on to transform. `ffi/parcels.h` describes its calls."""
 
+import concurrent.futures
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -103,8 +104,9 @@ class TicketRoute:
 def route_for(avals: Sequence[Any]) -> Route:
     """The engine, unless it does not work here or the types do not show each device's shard."""
     is_auto = any(aval.sharding.mesh.auto_axes and aval.sharding.mesh.size > 1 for aval in avals)
-    with jax.core.eval_context():
-        works = not is_auto and all(map(selfcheck.engine_works, jax.local_devices()[:1]))
+    # The check runs programs. Only a new thread is outside the caller's traces and named axes.
+    with concurrent.futures.ThreadPoolExecutor(1) as outside:
+        works = not is_auto and all(outside.map(selfcheck.engine_works, jax.local_devices()[:1]))
     return TicketRoute() if works else DevicePutRoute()
 
 

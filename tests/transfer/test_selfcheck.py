@@ -8,10 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import AxisType
 
+import jaxmem
 from jaxmem import transfer
 from jaxmem._transfer import flights, native, routes, selfcheck
-from tests.support import assert_close
+from tests.support import assert_close, layer, scanned
 from tests.transfer.helpers import inputs, offloading, update
 
 
@@ -113,3 +115,20 @@ def test_without_a_driver_the_library_loads_and_says_what_is_missing():
             native.reserve(card, 1)
     else:
         pytest.skip("this machine has a CUDA driver")
+
+
+@pytest.mark.parametrize("transformation", ["shard_map", "vmap"])
+def test_the_first_use_may_be_a_checkpoint_under_a_named_axis(fresh, transformation):
+    def gradient(block):
+        def local(weights, x):
+            return jax.lax.psum(scanned(block)(weights, x), "rows")
+
+        if transformation == "vmap":
+            mapped = jax.vmap(local, (None, 0), None, axis_name="rows")
+            return jax.jit(jax.grad(lambda weights, x: mapped(weights, x.reshape(2, 32, -1))))
+        mesh, specs = jax.make_mesh((2,), ("rows",), (AxisType.Auto,)), (jax.P(), jax.P("rows"))
+        return jax.jit(jax.grad(jax.shard_map(local, mesh=mesh, in_specs=specs, out_specs=jax.P())))
+
+    ours = gradient(jaxmem.checkpoint(layer, jaxmem.policies.OFFLOAD_DOTS))
+    assert "jaxmem_parcel" in ours.lower(*inputs()).as_text()
+    assert_close(ours(*inputs()), gradient(layer)(*inputs()))
