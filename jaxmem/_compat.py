@@ -80,6 +80,12 @@ def output_shardings(compiled: Any) -> Any:
         return structure.unflatten(compiled._executable._out_shardings[: structure.num_leaves])
 
 
+def special_value(error: Exception) -> str | None:
+    """Which one, if `error` is how a compiled function reports a NaN or an infinity."""
+    is_report = type(error).__name__ == "InternalFloatingPointError"
+    return getattr(error, "ty", "nan") if is_report else None
+
+
 def jit_options(jitted: Any) -> dict[str, Any] | None:
     """The options that a function was given to `jax.jit` with, or None if it is not jitted."""
     info = getattr(jitted, "_jit_info", None)

@@ -89,8 +89,8 @@ def _with_rule(
     def backward(residuals: Any, cotangents: list[Any]) -> tuple[Any, ...]:
         # Nothing may be fetched or recomputed before the backward pass has come this far.
         (rereads, saved), cotangents = barrier((residuals, cotangents))
-        tickets.hold_back(halves.setting.route, cotangents)
-        gradients, _ = halves.backward(rereads, cotangents, saved, [])
+        with tickets.holding_back(halves.setting.route, cotangents):
+            gradients, _ = halves.backward(rereads, cotangents, saved, [])
         return tuple(None if g.dtype == jax.dtypes.float0 else g for g in gradients)
 
     @jax.custom_vjp

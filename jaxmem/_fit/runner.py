@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 
+from jaxmem import _compat
 from jaxmem._device import limits
 from jaxmem._fit import budget, leaves, objects
 from jaxmem._fit.call import Call
@@ -51,6 +52,14 @@ class Runner:
                 raise MemoryError(self._out_of_memory(call)) from error
             error.add_note(self._fate_of_donations(call))
             raise
+        except Exception as error:
+            if (value := _compat.special_value(error)) is None:
+                raise
+            raise FloatingPointError(
+                f"invalid value ({value}) in the results of a fitted step. To find the op, call it "
+                "under jax.disable_jit(), which ignores the budget. "
+                + self._fate_of_donations(call)
+            ) from None
         if self._hides:
             results = leaves.reveal(results)
         return objects.put_back(call.objects, results) if call.objects else results

@@ -26,17 +26,18 @@ def annotate(
     program: Program, compile_flat: Callable[[Callable[..., Any]], Any], *, enters_maps: bool
 ) -> None:
     """Sets `Value.sharding`. `compile_flat` compiles a function of the step's inputs."""
-    probe = _Probe(enters_maps)
+    added: dict[Value, int] = {}  # No tracer may outlive the trace.
 
     def returning_all(*inputs: Any) -> tuple[list[Any], list[Any]]:
+        probe = _Probe(enters_maps)
         scope = probe.enter(program.inputs, inputs)
         probe.run(program.nodes, scope)
+        added.update((value, array.ndim - value.aval.ndim) for value, array in probe.seen.items())
         return scope.read(program.outputs), list(probe.seen.values())
 
     _, found = _compat.output_shardings(compile_flat(returning_all))
-    for (value, array), sharding in zip(probe.seen.items(), found, strict=True):
-        added = array.ndim - value.aval.ndim
-        value.sharding = _inside(value, sharding, added) if added else sharding
+    for (value, count), sharding in zip(added.items(), found, strict=True):
+        value.sharding = _inside(value, sharding, count) if count else sharding
 
 
 def _inside(value: Value, outside: Any, added: int) -> NamedSharding | None:
@@ -86,10 +87,11 @@ class _Probe:
 
     def _mapped(self, node: Node, body: Program, specs: Any, operands: list[Any]) -> Sequence[Any]:
         """Runs `body` in a `shard_map` like the node's, and sees the values inside."""
-        inner, params = _Probe(self._enters_maps), node.eqn.params
+        params = node.eqn.params
         leaving: list[Value] = []
 
         def run(*arrays: Any) -> tuple[list[Any], list[Any]]:
+            inner = _Probe(self._enters_maps)
             scope = inner.enter(body.inputs, arrays)
             inner.run(body.nodes, scope)
             leaving.extend(filter(_can_leave, inner.seen))

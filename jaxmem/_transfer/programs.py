@@ -63,6 +63,8 @@ def neutral_context(device: Any) -> Iterator[None]:
         jax.core.eval_context(),
         jax.set_mesh(None),
         jax.disable_jit(False),
+        jax.debug_nans(False),  # It turns donation off, and so would move a buffer in mid-copy.
+        jax.debug_infs(False),
         jax.transfer_guard("allow"),
         jax.default_device(device),
     ):
@@ -97,10 +99,13 @@ def _compile(
 
 
 def _callable(compiled: Any) -> Program:
+    config: Any = jax.config
+
     def program(*arrays: Any) -> list[Any]:
-        if not jax.config.jax_disable_jit:  # type: ignore[attr-defined, unused-ignore]
+        if not (config.jax_disable_jit or config.jax_debug_nans or config.jax_debug_infs):
             return compiled(*arrays)
-        with jax.disable_jit(False):
+        # A check for NaNs would read arrays that are not filled yet.
+        with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
             return compiled(*arrays)
 
     return program

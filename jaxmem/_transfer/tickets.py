@@ -1,7 +1,8 @@
 """The route for code that the user goes on to transform. `ffi/parcels.h` describes its calls."""
 
 import concurrent.futures
-from collections.abc import Callable, Hashable, Sequence
+import contextlib
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -110,9 +111,16 @@ def route_for(avals: Sequence[Any]) -> Route:
     return TicketRoute() if works else DevicePutRoute()
 
 
-def hold_back(route: Route, cotangents: Sequence[Any]) -> None:
+@contextlib.contextmanager
+def holding_back(route: Route, cotangents: Sequence[Any]) -> Iterator[None]:
     """Where barriers do not last, makes the fetches wait for a cotangent by reading it."""
     arrays = [c for c in cotangents if c.size and c.dtype != jax.dtypes.float0]
     is_whole = all(not any(jax.typeof(array).sharding.spec) for array in arrays[:1])
-    if isinstance(route, TicketRoute) and _compat.barrier_options(jax.default_backend()):
-        route.after = [array[(0,) * array.ndim] for array in arrays[:1] if is_whole]
+    if not (isinstance(route, TicketRoute) and _compat.barrier_options(jax.default_backend())):
+        yield
+        return
+    route.after = [array[(0,) * array.ndim] for array in arrays[:1] if is_whole]
+    try:
+        yield
+    finally:
+        route.after = []  # The route outlives these tracers.

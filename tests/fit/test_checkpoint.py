@@ -105,6 +105,12 @@ def test_under_sharding(mode):
     assert "all-gather" not in text and ("jaxmem_parcel" in text) == (mode != "auto")
 
 
+def test_no_tracer_leaks():
+    ours, plain = map(jax.jit, both(scanned, EVERYTHING))
+    with jax.checking_leaks():
+        assert_close(ours(*stack(3)), plain(*stack(3)))
+
+
 def test_with_no_jit_with_closures_and_with_a_python_flag():
     (w, _), x = stack(2)
 

@@ -76,6 +76,11 @@ def test_each_device_offloads_its_own_shard(where, kind):
     assert ours.count(" all-gather(") <= theirs.count(" all-gather(")
 
 
+def test_planning_leaks_no_tracer():
+    with jax.set_mesh(mesh := mesh_of()), jax.checking_leaks():
+        assert jaxmem.fit(STEPS["inside"](), "min").plan(*inputs(mesh)).offloaded_bytes
+
+
 @pytest.mark.h100
 @pytest.mark.skipif(
     not importlib.util.find_spec("jax_cuda13_plugin"), reason="needs the target extra"

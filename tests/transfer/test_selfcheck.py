@@ -12,7 +12,7 @@ from jax.sharding import AxisType
 
 import jaxmem
 from jaxmem import transfer
-from jaxmem._transfer import flights, native, routes, selfcheck
+from jaxmem._transfer import flights, native, programs, routes, selfcheck
 from tests.support import assert_close, layer, scanned
 from tests.transfer.helpers import inputs, offloading, update
 
@@ -115,6 +115,12 @@ def test_without_a_driver_the_library_loads_and_says_what_is_missing():
             native.reserve(card, 1)
     else:
         pytest.skip("this machine has a CUDA driver")
+
+
+def test_the_engine_proves_itself_under_debug_nans(fresh):
+    programs.in_place.cache_clear()
+    with jax.debug_nans(True):
+        assert selfcheck.engine_works(jax.devices()[0])
 
 
 @pytest.mark.parametrize("transformation", ["shard_map", "vmap"])

@@ -164,6 +164,17 @@ def test_an_io_error_in_mid_step_says_that_donations_are_gone(spill_folder, fail
     assert (stats.in_use_bytes, stats.reserved_bytes) == (0, arena_bytes())
 
 
+@pytest.mark.parametrize(("setting", "value"), [(jax.debug_nans, "nan"), (jax.debug_infs, "inf")])
+def test_a_special_value_raises_as_under_jit_and_the_next_step_works(spill_folder, setting, value):
+    step = offloading(lambda weights, x, scale: update(weights, x) * scale)
+    with setting(True):
+        with pytest.raises(FloatingPointError, match=rf"invalid value \({value}\)"):
+            step(*inputs(), np.float32(value))
+        assert_close(step(*inputs(), np.float32(1)), plain_update(*inputs()))
+    stats = transfer.pool_stats()
+    assert stats.reserved_bytes > stats.in_use_bytes == 0
+
+
 def test_a_step_that_fails_for_another_reason_gives_back_its_arena(spill_folder):
     fails, held = threading.Event(), []
 

@@ -14,7 +14,8 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxmem import transfer
-from tests.transfer.helpers import DTYPES, random_bits
+from jaxmem._transfer import programs
+from tests.transfer.helpers import DTYPES, random_bits, unfinished
 
 
 def round_trip(tree):
@@ -159,6 +160,20 @@ def test_the_callers_settings_do_not_reach_the_copy():
         back = round_trip(x)
     assert back.devices() == x.devices()
     np.testing.assert_array_equal(back, x)
+
+
+@pytest.mark.parametrize("setting", [jax.debug_nans, jax.debug_infs])
+def test_a_copy_is_not_checked_for_special_values(route, setting):
+    programs.in_place.cache_clear()  # Under `debug_nans`, JAX compiles without donation.
+    values = np.array([np.nan, np.inf, 1, 2, 3], np.float32)
+    x, zeros = jax.device_put((values, np.zeros(5, np.float32)))
+    with unfinished(x) as late, setting(True):
+        saved = transfer.offload(late).value
+        back = transfer.reload(saved).value
+    with setting(True):
+        filled = transfer.copy_range(saved, zeros, src_offset=0, dst_offset=0, size=5).wait()
+    np.testing.assert_array_equal(back, values)
+    np.testing.assert_array_equal(filled, values)
 
 
 def test_bad_input_is_named():
