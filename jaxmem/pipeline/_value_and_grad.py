@@ -74,7 +74,8 @@ class _Pipeline:
         flat.append(_arguments.flatten(inputs, "inputs", needed=ranks[0].is_local))
         flat.append(_arguments.flatten(targets, "targets", needed=ranks[-1].is_local))
         leaves, trees = zip(*flat, strict=True)
-        with jax.set_mesh(None):  # The caller's mesh is not that of any one rank.
+        # The caller's mesh is not that of any one rank, and the transfers here are all meant.
+        with jax.set_mesh(None), jax.transfer_guard("allow"):
             if trees not in self._programs:
                 self._programs[trees] = self._program_for(trees, jax.tree.leaves(leaves))
             loss, grads = Run(self._programs[trees], leaves[:-2], *leaves[-2:]).result()

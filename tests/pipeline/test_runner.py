@@ -59,6 +59,14 @@ def test_weights_are_tied_only_when_declared_also_on_one_device():
     assert_close(tied, [[apart[0][0] + apart[1][0]]] * 2)
 
 
+def test_the_callers_transfer_guard_does_not_stop_the_runner():
+    model = mlp(2, 2)
+    arguments = jax.device_put(model.arguments)
+    with jax.transfer_guard("disallow"):
+        result = piped(model)(*arguments)
+    assert_close(result, unpipelined(model))
+
+
 def test_any_pytree_may_pass_between_stages():
     frozen = normal(3, 4)
 
