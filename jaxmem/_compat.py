@@ -1,5 +1,6 @@
 """All that jaxmem knows of the differences between JAX's versions."""
 
+import functools
 import re
 import traceback
 from collections.abc import Sequence
@@ -64,6 +65,7 @@ def avals_and_shardings(leaves: Sequence[Any]) -> tuple[list[Any], list[Any]]:
     return list(avals), list(map(getattr, leaves, repeat("_sharding"), repeat(None)))
 
 
+@functools.lru_cache(1024)
 def shard_shape(sharding: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
     """JAX 0.10 cannot tell it for a mesh that has manual axes."""
     if isinstance(sharding, jax.NamedSharding) and (mesh := sharding.mesh).manual_axes:

@@ -23,7 +23,7 @@ def as_written(node: Node) -> Iterator[None]:
         yield
 
 
-def bind(node: Node, operands: Sequence[Any]) -> Sequence[Any]:
+def bind(node: Node, operands: Sequence[Any]) -> list[Any]:
     primitive = node.eqn.primitive
     with as_written(node):
         result = primitive.bind(*operands, **primitive.get_bind_params(node.eqn.params))
@@ -43,7 +43,7 @@ def bind_if_sound(
         return bind(node, operands)
     return jax.lax.cond(
         agreement.is_sound(operands),
-        lambda: list(bind(node, operands)),
+        lambda: bind(node, operands),
         lambda: [zeros_of(var.aval) for var in node.eqn.outvars],
     )
 
