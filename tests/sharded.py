@@ -52,10 +52,14 @@ def case(layout, mode):
     return step, jax.device_put((weights, normal(2, BATCH, WIDTH)), placed), mesh
 
 
+def stored_shapes(hlo):
+    found = re.findall(r'= f32\[(\d+),(\d+)\]\S* custom-call.*"jaxmem_store_start"', hlo)
+    return {(int(rows), int(columns)) for rows, columns in found}
+
+
 def assert_moves_only_shards(fitted, plain, args):
     ours, theirs = (step.lower(*args).compile().as_text() for step in (fitted, plain))
     gathers = re.compile(r" all-gather(?:-start)?\(([^)]*)\)")  # One may gather several arrays.
     ranges = fitted.plan(*args)._details.decisions.count('"chunk"')  # Each has its own code.
     assert str(gathers.findall(ours)).count("%") <= ranges * str(gathers.findall(theirs)).count("%")
-    stored = re.findall(r'= f32\[(\d+),(\d+)\]\S* custom-call.*"jaxmem_store_start"', ours)
-    assert max(int(rows) * int(columns) for rows, columns in stored) == BATCH * HIDDEN // 4
+    assert max(rows * columns for rows, columns in stored_shapes(ours)) == BATCH * HIDDEN // 4

@@ -2,7 +2,6 @@
 
 import importlib.util
 import json
-import re
 
 import jax
 import pytest
@@ -11,6 +10,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxmem
 from tests.fit.test_stored_plans import FIXTURES, deciding, forbid_search
+from tests.sharded import stored_shapes
 from tests.support import assert_close, assert_saves, normal, temporaries
 
 LAYERS, BATCH, WIDTH, HIDDEN = 16, 2048, 16, 128
@@ -57,11 +57,6 @@ def inputs(mesh):
     specs = (P(None, None, "model"), P(None, "model")), P("data")
     placed = jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs)
     return jax.device_put((weights, normal(2, BATCH, WIDTH)), placed)
-
-
-def stored_shapes(text):
-    found = re.findall(r'= f32\[(\d+),(\d+)\]\S* custom-call.*"jaxmem_store_start"', text)
-    return {(int(rows), int(columns)) for rows, columns in found}
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ import pytest
 
 import jaxmem
 from jaxmem._transfer import calls, native, selfcheck, stats
+from jaxmem._transfer.blocks import aligned_empty
 from tests.support import scanned, stack
 
 needs_proc = pytest.mark.skipif(not Path("/proc/self/fd").exists(), reason="reads Linux's /proc")
@@ -119,8 +120,8 @@ def unfinished(x, *, fails=False):
     The program polls memory that it shares with NumPy. One with a callback would block its caller.
     """
     selfcheck.engine_works(jax.devices()[0])  # Its first call waits for the device.
-    memory = np.zeros(128, np.uint8)
-    memory = memory[-memory.ctypes.data % 64 :][:64]
+    memory = aligned_empty((64,), np.uint8)
+    memory[:] = 0
     gate = jax.device_put(memory)
     assert gate.unsafe_buffer_pointer() == memory.ctypes.data
     try:
