@@ -42,12 +42,7 @@ $(VENV)/.jaxmem: $(SOURCES) | $(BIN)/python
 
 # An extra's packages, without building jaxmem again.
 extra = $(shell $(BIN)/python -c "import shlex, tomllib; print(shlex.join(tomllib.load(open('pyproject.toml', 'rb'))['project']['optional-dependencies']['$(1)']))")
-installed_jax = $(shell $(BIN)/python -c "import importlib.metadata as m; print(m.version('jax'))")
 
-$(VENV)/.test $(VENV)/.lint: $(VENV)/.%: $(VENV)/.jaxmem
+$(VENV)/.test $(VENV)/.lint $(VENV)/.target: $(VENV)/.%: $(VENV)/.jaxmem
 	$(BIN)/python -m pip install -q $(call extra,$*) $(PINS)
-	touch $@
-
-$(VENV)/.target: $(VENV)/.jaxmem
-	$(BIN)/python -m pip install -q $(call extra,target) jax-cuda13-plugin==$(installed_jax)
 	touch $@

@@ -107,7 +107,7 @@ def _why_not() -> str | None:
     state = " and ".join(f"{name} is {version}" for name, version in found.items())
     return (
         f"that needs JAX's CUDA plugin {wanted} (but no GPU), and {state or 'there is none'}. "
-        f'In jaxmem\'s folder, run: pip install ".[target]" jax-cuda13-plugin=={wanted}'
+        'In jaxmem\'s folder, run: pip install ".[target]"'
     )
 
 

@@ -35,8 +35,8 @@ def test_without_the_right_plugin_the_error_gives_the_command(monkeypatch, insta
     targets._devices.cache_clear()
     with pytest.raises(ImportError, match=cause) as caught:
         jaxmem.fit(step, target="h100").plan(W, X)
-    command = f'pip install ".[target]" jax-cuda13-plugin=={jaxlib.version.__version__}'
-    assert str(caught.value).endswith(command)
+    assert f"CUDA plugin {jaxlib.version.__version__} " in str(caught.value)
+    assert str(caught.value).endswith('pip install ".[target]"')
 
 
 @pytest.mark.h100
