@@ -1,4 +1,5 @@
 import gc
+import importlib.util
 import os
 import socket
 
@@ -13,6 +14,11 @@ os.environ["JAXMEM_CACHE_DIR"] = ""
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 # Tracing makes millions of objects, and the default has the collector look at them again and again.
 gc.set_threshold(50_000, 20, 100)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("h100") and not importlib.util.find_spec("jax_cuda13_plugin"):
+        pytest.skip("needs the target extra")
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,5 @@
 """Compiled for an H100. Nothing here runs on one."""
 
-import importlib.util
 import re
 
 import jax
@@ -18,12 +17,7 @@ from tests import sharded
 from tests.fit.test_branches import gated
 from tests.support import layer, peak, scanned, stack, temporaries, unrolled, unstacked
 
-pytestmark = [
-    pytest.mark.h100,
-    pytest.mark.skipif(
-        not importlib.util.find_spec("jax_cuda13_plugin"), reason="needs the target extra"
-    ),
-]
+pytestmark = pytest.mark.h100
 
 
 def copies(hlo):

@@ -1,6 +1,5 @@
 """Steps with a `shard_map` over some of the mesh's axes, where the others stay as they were."""
 
-import importlib.util
 import json
 
 import jax
@@ -77,9 +76,6 @@ def test_planning_leaks_no_tracer():
 
 
 @pytest.mark.h100
-@pytest.mark.skipif(
-    not importlib.util.find_spec("jax_cuda13_plugin"), reason="needs the target extra"
-)
 def test_four_cards_each_offload_their_own_shard():
     with jax.set_mesh(mesh := mesh_of()):
         step, args = STEPS["around"](), inputs(mesh)

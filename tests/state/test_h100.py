@@ -1,6 +1,5 @@
 """Compiled for an H100, where host and device memory differ. Nothing here runs on one."""
 
-import importlib.util
 import re
 
 import jax
@@ -13,12 +12,7 @@ from benchmarks.optimizer_state import nbytes, peak_bytes
 from jaxmem._state import slices
 from tests import support
 
-pytestmark = [
-    pytest.mark.h100,
-    pytest.mark.skipif(
-        not importlib.util.find_spec("jax_cuda13_plugin"), reason="needs the target extra"
-    ),
-]
+pytestmark = pytest.mark.h100
 
 ADAMW = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-3))
 WEIGHTS = jax.ShapeDtypeStruct((33, 256, 256), "float32")

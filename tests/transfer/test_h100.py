@@ -1,7 +1,5 @@
 """The programs of `jaxmem.transfer`, compiled for an H100. Nothing here runs on one."""
 
-import importlib.util
-
 import jax
 import numpy as np
 import pytest
@@ -9,12 +7,7 @@ import pytest
 from benchmarks.h100 import on_h100
 from jaxmem._transfer import programs, selfcheck
 
-pytestmark = [
-    pytest.mark.h100,
-    pytest.mark.skipif(
-        not importlib.util.find_spec("jax_cuda13_plugin"), reason="needs the target extra"
-    ),
-]
+pytestmark = pytest.mark.h100
 
 
 def test_xla_adds_no_copy_of_an_array_but_the_second_one_of_a_detached_offload(monkeypatch):
