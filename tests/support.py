@@ -10,6 +10,7 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import jaxmem
 from benchmarks import measure
@@ -17,6 +18,11 @@ from benchmarks import measure
 ROOT = Path(__file__).parent.parent
 LAYERS, BATCH, WIDTH = 32, 512, 32
 peak, temporaries = measure.peak_bytes, measure.temporary_bytes
+
+
+def import_nnx():
+    """Or skips. NNX uses JAX's private names, so a new JAX can break it until Flax follows."""
+    return pytest.importorskip("flax.nnx", exc_type=ImportError)
 
 
 def assert_close(actual, expected, tolerance=2e-4):

@@ -3,11 +3,13 @@ import runpy
 
 import pytest
 
-from tests.support import ROOT, finish, start
+from tests.support import ROOT, finish, import_nnx, start
 
 
 @pytest.mark.parametrize("name", ["flax_nnx", "equinox_mlp", "sharded"])
 def test_the_example_saves_memory_and_learns(name, capsys):
+    if name == "flax_nnx":
+        import_nnx()
     runpy.run_path(str(ROOT / "examples" / f"{name}.py"))
     output = capsys.readouterr().out
     first, *_, last = map(float, output.partition("losses:")[2].split())

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 
 import jaxmem
 from jaxmem._state import slices
@@ -118,6 +117,8 @@ def test_20_steps_of_adamw_with_donation_match_optax_and_trace_once(wrap):
 
 
 def test_flax_nnx_optimizer():
+    nnx = support.import_nnx()
+
     def trained(tx):
         model = nnx.Linear(4, 3, rngs=nnx.Rngs(0))
         optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
