@@ -26,6 +26,7 @@ from jaxmem._report.plan import Memory
 from jaxmem._rewrite import audit, probe, substitutes
 from jaxmem._rewrite.emit import emit
 from jaxmem._rules import Rule
+from jaxmem._state import mixed_meshes
 from jaxmem._transfer import agreement
 from jaxmem._transfer.barrier import barrier
 from jaxmem._transfer.routes import EngineRoute, Route
@@ -98,7 +99,13 @@ class Problem:
     def plain(self) -> Executable | None:
         """The step under `jax.jit`. None if it is too large to compile, as it can be for a TPU."""
         try:
-            return self._compile(self.traced)
+            plain = self._compile(self.traced)
+            mended = mixed_meshes.out_shardings(self.traced, plain.compiled)
+            if mended is None:
+                return plain
+            with self.context():
+                traced = self._trace(self._function, self._options | {"out_shardings": mended})
+            return self._compile(traced)
         except jax.errors.JaxRuntimeError as error:
             if is_out_of_memory(error):
                 return None

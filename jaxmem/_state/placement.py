@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-_HOST = "pinned_host"
+HOST = "pinned_host"
 
 
 class OffloadedState(NamedTuple):
@@ -33,7 +33,7 @@ class OffloadedState(NamedTuple):
 
 def _unpickle(inner_state: Any, moved: list[bool]) -> OffloadedState:
     leaves, structure = jax.tree.flatten(inner_state)
-    place = _default_sharding().with_memory_kind(_HOST)
+    place = _default_sharding().with_memory_kind(HOST)
     pairs = zip(leaves, moved, strict=True)
     return OffloadedState(
         jax.tree.unflatten(structure, [jax.device_put(x, place) if m else x for x, m in pairs])
@@ -73,7 +73,7 @@ def shardings(state: Any, params: Any) -> Any:
             found = found if found is not whole else NamedSharding(meshes[0], typed.spec)
         elif meshes and not isinstance(found, NamedSharding):
             found = whole
-        return found.with_memory_kind(_HOST if is_offloaded(leaf) else "device")
+        return found.with_memory_kind(HOST if is_offloaded(leaf) else "device")
 
     return jax.tree.map_with_path(sharding, state)
 
@@ -84,7 +84,7 @@ def with_host_shardings(tree: Any) -> Any:
     def place(leaf: Any) -> Any:
         if not isinstance(leaf, jax.ShapeDtypeStruct) or not is_offloaded(leaf):
             return leaf
-        return leaf.update(sharding=(leaf.sharding or _default_sharding()).with_memory_kind(_HOST))
+        return leaf.update(sharding=(leaf.sharding or _default_sharding()).with_memory_kind(HOST))
 
     def is_state(node: Any) -> bool:
         return isinstance(node, OffloadedState)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 
 from jaxmem._fit import leaves
-from jaxmem._state import host, placement
+from jaxmem._state import host, mixed_meshes, placement
 from jaxmem._state.placement import OffloadedState
 from jaxmem._state.stream import streamed
 
@@ -48,6 +48,7 @@ def offload_state(tx: "optax.GradientTransformation") -> "optax.GradientTransfor
     def traced_update(updates: Any, state: Any, others: Any) -> tuple[Any, OffloadedState]:
         params, extra_args = leaves.reveal(others)
         host.refuse_vmap(updates)
+        mixed_meshes.warn_if_on_device(state)
         updates, state = streamed(
             lambda u, s: inner.update(u, s, params, **extra_args), updates, state
         )
@@ -76,7 +77,8 @@ def offload_state(tx: "optax.GradientTransformation") -> "optax.GradientTransfor
         if _is_staging():
             return traced_update(*arguments)
         with jax.disable_jit(False):
-            return jitted_update(*arguments)
+            updates, state = jitted_update(*arguments)
+        return updates, jax.tree.map(mixed_meshes.relabel, state)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
