@@ -20,18 +20,17 @@ def out_shardings(traced: jax.stages.Traced, compiled: jax.stages.Compiled) -> A
     if not any(map(_is_mixed, given)):
         return None
     results = _compat.open_jaxpr(traced.lojax.jaxpr)[0].outvars
+    spaces = [getattr(result.aval, "memory_space", None) for result in results]  # Tokens have none.
     mended = [
-        sharding.with_memory_kind(placement.HOST) if _is_host(result.aval) else sharding
-        for sharding, result in zip(given, results, strict=True)
+        sharding.with_memory_kind(placement.HOST) if space == jax.memory.Space.Host else sharding
+        for sharding, space in zip(given, spaces, strict=True)
     ]
     return None if mended == given else jax.tree.unflatten(jax.tree.structure(tree), mended)
 
 
 def relabel(array: jax.Array) -> jax.Array:
     """The same buffers, labelled with the memory that they are in."""
-    if isinstance(array, jax.core.Tracer) or not _is_mixed(array.sharding):
-        return array
-    if not placement.is_offloaded(array) or host.is_on_host(array):
+    if isinstance(array, jax.core.Tracer) or not _may_be_mislabelled(array):
         return array
     shards = [shard.data for shard in array.addressable_shards]
     sharding = array.sharding.with_memory_kind(shards[0].sharding.memory_kind)
@@ -40,8 +39,7 @@ def relabel(array: jax.Array) -> jax.Array:
 
 def warn_if_on_device(state: Any) -> None:
     """A trace cannot give its caller's `jax.jit` the shardings, but the next one sees the harm."""
-    arrays = filter(placement.is_offloaded, map(jax.typeof, jax.tree.leaves(state)))
-    if any(_is_mixed(aval.sharding) and not _is_host(aval) for aval in arrays):
+    if any(map(_may_be_mislabelled, jax.tree.leaves(state))):
         warnings.warn(
             "The state of offload_state arrived as device memory. On a mesh with both Auto and "
             "Explicit axes, jax.jit returns it so. Use jaxmem.fit, or give jax.jit the state's "
@@ -50,8 +48,9 @@ def warn_if_on_device(state: Any) -> None:
         )
 
 
-def _is_host(aval: Any) -> bool:
-    return getattr(aval, "memory_space", None) == jax.memory.Space.Host
+def _may_be_mislabelled(leaf: Any) -> bool:
+    aval = jax.typeof(leaf)
+    return _is_mixed(aval.sharding) and placement.is_offloaded(aval) and not host.is_on_host(leaf)
 
 
 def _is_mixed(sharding: Any) -> bool:
