@@ -89,7 +89,11 @@ def test_the_state_is_divided_as_the_parameters_are(kind, wrap):
     support.assert_close((params, state.inner_state), expected, 1e-5)
 
 
-MIXED = jax.make_mesh((2, 2), ("x", "y"), axis_types=(AxisType.Auto, AxisType.Explicit))
+@pytest.fixture
+def mixed():
+    return jax.make_mesh((2, 2), ("x", "y"), axis_types=(AxisType.Auto, AxisType.Explicit))
+
+
 MIXED_SPECS = {"rows": P("x", "y"), "columns": P(None, "y")}
 MEANS = {
     "eager": lambda _: step,
@@ -100,22 +104,22 @@ MEANS = {
 
 
 @pytest.mark.parametrize("means", MEANS)
-def test_the_state_stays_on_the_host_when_a_mesh_has_both_kinds_of_axis(means):
-    with jax.set_mesh(MIXED):
+def test_the_state_stays_on_the_host_when_a_mesh_has_both_kinds_of_axis(means, mixed):
+    with jax.set_mesh(mixed):
         params = jax.device_put(weights(), MIXED_SPECS)
         args = params, TX.init(params)
         run = MEANS[means](args)
         for _ in range(2):
             args = run(*args)
             for name, moment in optax.tree.get(args[1], "nu").items():
-                place = NamedSharding(MIXED, MIXED_SPECS[name], memory_kind="pinned_host")
+                place = NamedSharding(mixed, MIXED_SPECS[name], memory_kind="pinned_host")
                 assert moment.sharding.is_equivalent_to(place, 2)
     expected = jitted(*jitted(weights(), ADAM.init(weights()), ADAM), ADAM)
     support.assert_close((args[0], args[1].inner_state), expected, 1e-5)
 
 
-def test_on_such_a_mesh_a_state_in_device_memory_gives_a_warning():
-    with jax.set_mesh(MIXED):
+def test_on_such_a_mesh_a_state_in_device_memory_gives_a_warning(mixed):
+    with jax.set_mesh(mixed):
         params = jax.device_put(weights(), MIXED_SPECS)
         state = TX.init(params)
         jitted.trace(params, jax.device_get(state))  # Restored from NumPy, which is no mistake.
