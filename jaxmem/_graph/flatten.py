@@ -11,7 +11,7 @@ import numpy as np
 from jax.extend import core, source_info_util
 
 from jaxmem import _compat
-from jaxmem._graph import invariants, primitives, twins
+from jaxmem._graph import invariants, primitives, purity, twins
 from jaxmem._graph.program import Node, Program, Value
 
 _CALLS = {
@@ -55,9 +55,12 @@ class Context:
 class Flattener:
     """Collects nodes, giving equal work on equal operands a single one."""
 
-    def __init__(self, *, unrolls: bool = False, merges_conds: bool = False) -> None:
+    def __init__(
+        self, *, unrolls: bool = False, merges_conds: bool = False, repeats_kernels: bool = True
+    ) -> None:
         self.nodes: list[Node] = []
         self._unrolls, self._merges_conds = unrolls, merges_conds
+        self._repeats_kernels = repeats_kernels
         self._conds: dict[Value, list[Node]] = {}  # By their index.
         self._rows: dict[Value, list[Value]] = {}  # Of what the unrolled scans have stacked.
         self._known: dict[Hashable, list[Value]] = {}
@@ -107,7 +110,10 @@ class Flattener:
             context.level or any(map(primitives.is_in_flight, inputs))
         ):
             return inputs  # A checkpoint's own. The rewrite pins the order anew.
-        key = _identity(eqn, inputs)
+        is_function = purity.is_function(eqn) and (
+            self._repeats_kernels or not purity.has_own_refs(eqn)
+        )
+        key = _identity(eqn, inputs) if is_function else None
         if key in self._known:
             return self._known[key]
         is_plain_cond = (
@@ -117,7 +123,7 @@ class Flattener:
             for first in self._conds.get(inputs[0], ()):
                 if outputs := _absorb(first, eqn, inputs[1:]):
                     return outputs
-        node = Node(eqn, inputs, [], **vars(context))
+        node = Node(eqn, inputs, [], **vars(context), is_function=is_function)
         node.outputs = [Value(var.aval, node) for var in eqn.outvars]
         self.nodes.append(node)
         if key is not None:
@@ -190,8 +196,6 @@ def fresh_inputs(jaxpr: Any) -> list[Value]:
 
 
 def _identity(eqn: core.JaxprEqn, inputs: list[Value]) -> Hashable | None:
-    if not primitives.is_function(eqn):
-        return None
     key = (
         eqn.primitive,
         tuple(inputs),
@@ -209,7 +213,7 @@ def tidy(program: Program) -> Program:
     """Drops dead nodes, and moves what a checkpoint left for the backward pass to its operands."""
     needed, live = set(program.outputs), []
     for node in reversed(program.nodes):
-        if not needed.isdisjoint(node.outputs) or primitives.has_effect(node.eqn):
+        if not needed.isdisjoint(node.outputs) or purity.has_effect(node.eqn):
             needed.update(node.inputs)
             live.append(node)
     live.reverse()
@@ -218,7 +222,7 @@ def tidy(program: Program) -> Program:
     for position, node in enumerate(live):
         place[node] = position, position
         sources = [value.node for value in node.inputs if value.node in place]
-        if node.redone and primitives.is_function(node.eqn):
+        if node.redone and node.is_function:
             after = max((place[source][0] for source in sources if source), default=-1)
             place[node] = after, position
             node.level = live[after].level if after >= 0 else 0

@@ -7,7 +7,7 @@ from jax.extend import core
 from jax.interpreters import partial_eval
 
 from jaxmem import _compat
-from jaxmem._graph import pairs, repeats
+from jaxmem._graph import pairs, purity, repeats
 from jaxmem._graph.bodies import jaxprs
 from jaxmem._graph.flatten import Context, Flattener, fresh_inputs, tidy
 from jaxmem._graph.program import Joined, Node, Program
@@ -22,7 +22,7 @@ def build(jaxpr: Any, edition: int = editions.LATEST) -> Program:
     # Loops must have no dead results: a store whose fetch JAX dropped would never be claimed.
     pruned, _ = partial_eval.dce_jaxpr(opened, [True] * len(opened.outvars), instantiate=True)
     is_recent = edition >= editions.PROGRAMS
-    builder = _Builder(joins_conds=is_recent, hands_over=is_recent)
+    builder = _Builder(is_recent, is_recent, repeats_kernels=edition >= editions.KERNELS)
     return builder.body(core.ClosedJaxpr(pruned, list(consts)), Context())
 
 
@@ -30,6 +30,12 @@ def depends_on_edition(program: Program) -> bool:
     """Whether an earlier edition may build another program than this one of the latest."""
     nodes = (node for part in program.walk() for node in part.nodes)
     return any(node.name in ("cond", pairs.hand_over_p.name) for node in nodes)
+
+
+def has_kernels(program: Program) -> bool:
+    """Whether it has one that the editions before `KERNELS` took for an effect."""
+    nodes = (node for part in program.walk() for node in part.nodes)
+    return any(node.is_function and purity.has_own_refs(node.eqn) for node in nodes)
 
 
 def join_passes(forward: Any, backward: Any, results: int) -> Joined:
@@ -49,9 +55,12 @@ def join_passes(forward: Any, backward: Any, results: int) -> Joined:
 class _Builder:
     joins_conds: bool
     hands_over: bool
+    repeats_kernels: bool = True
 
     def flattener(self, *, unrolls: bool = False) -> Flattener:
-        return Flattener(unrolls=unrolls, merges_conds=self.joins_conds)
+        return Flattener(
+            unrolls=unrolls, merges_conds=self.joins_conds, repeats_kernels=self.repeats_kernels
+        )
 
     def body(self, jaxpr: Any, context: Context) -> Program:
         flattener, inputs = self.flattener(), fresh_inputs(jaxpr)

@@ -16,6 +16,7 @@ from jaxmem._graph import (
     outer,
     phases,
     primitives,
+    purity,
     rows,
     scatters,
 )
@@ -153,7 +154,7 @@ class Lowering:
                     flops=costs.matmul_flops(node),
                     least_seconds=0 if node is turn else self._least_seconds(kernel),
                     workspace=max(laid_out, cpu.workspace(kernel) if cpu_rules else 0),
-                    pure=not primitives.has_effect(node.eqn),
+                    pure=not purity.has_effect(node.eqn),
                     repeatable=primitives.is_repeatable(node) and node not in tail,
                     tail=node in tail,
                     closes=cpu_rules and phase[node] > 0 and cpu.sums_columns(kernel.nodes[-1]),

@@ -78,7 +78,7 @@ def partner(backward: Node) -> Node | None:
 def add_turn(flattener: Flattener, results: list[Value], operands: list[Value]) -> Node:
     # It has an effect so that nothing drops or moves it.
     marker = core.new_jaxpr_eqn([], [], _turn_p, {}, {core.Effect()})
-    turn = Node(marker, results, operands, Context().stack, 0)
+    turn = Node(marker, results, operands, Context().stack, 0, is_function=False)
     for value in operands:
         value.node = turn
     flattener.nodes.append(turn)

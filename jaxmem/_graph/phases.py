@@ -57,7 +57,7 @@ def tail(program: Program) -> set[Node]:
     found = set()
     needed: set[Value] = set()
     for node in reversed(nodes[first:]):
-        is_simple = not (node.bodies or node.joint) and primitives.is_function(node.eqn)
+        is_simple = not (node.bodies or node.joint) and node.is_function
         if node.level <= nodes[0].level and is_simple and needed.isdisjoint(node.outputs):
             found.add(node)
         else:

@@ -1,9 +1,8 @@
 """What is known of JAX's primitives: how they fuse, and whether they may run twice."""
 
-import jax
 import jax.numpy as jnp
-from jax.extend import core
 
+from jaxmem._graph import purity
 from jaxmem._graph.program import Node, Value
 from jaxmem._planner.graph import Kind
 
@@ -37,7 +36,7 @@ _REDUCE = _names(
     "reduce_xor"
 )
 MATMULS = _names("dot_general ragged_dot_general conv_general_dilated")
-_UNFAITHFUL = _names("rng_uniform pure_callback")  # No effect, yet two runs may differ.
+CONTROL_FLOW = _names("scan while cond shard_map")
 _DECISIONS = _names("argmax argmin sort top_k approx_top_k floor ceil round")
 
 
@@ -73,22 +72,6 @@ def makes_activations(node: Node) -> bool:
     return node.level == 0 and node.name not in VIEWS and not (node.joint or is_ours)
 
 
-def has_effect(eqn: core.JaxprEqn) -> bool:
-    # A collective's "effect" only records which mesh axis it uses.
-    return any(type(effect).__name__ != "NamedAxisEffect" for effect in eqn.effects) or any(
-        not isinstance(var.aval, jax.core.ShapedArray) for var in (*eqn.invars, *eqn.outvars)
-    )
-
-
-def is_function(eqn: core.JaxprEqn) -> bool:
-    """Whether running the equation twice does nothing but give the same results twice."""
-    name = eqn.primitive.name
-    if has_effect(eqn) or name in _UNFAITHFUL or name.startswith("jaxmem_parcel"):
-        return False
-    bodies = core.jaxprs_in_params(eqn.params)
-    return all(is_function(inner) for body in bodies for inner in body.eqns)
-
-
 def is_float(value: Value) -> bool:
     return value.is_array and jnp.issubdtype(value.aval.dtype, jnp.inexact)
 
@@ -97,10 +80,13 @@ def is_repeatable(node: Node) -> bool:
     """Whether a second run may stand in for the first.
 
     XLA may round a recomputed float differently. That is harmless, unless a discrete choice hangs
-    on it: a router whose second `top_k` picks another expert would get a wrong gradient.
+    on it: a router whose second `top_k` picks another expert would get a wrong gradient. A kernel
+    that turns floats into integers may be making such a choice.
     """
-    if not is_function(node.eqn):
+    if not node.is_function:
         return False
+    if node.name not in CONTROL_FLOW and purity.has_own_refs(node.eqn):
+        return all(map(is_float, node.outputs)) or not any(map(is_float, node.inputs))
     if node.inputs and is_float(node.inputs[0]):
         to_integer = node.name == "convert_element_type" and not is_float(node.outputs[0])
         return not (to_integer or node.name in _DECISIONS)

@@ -65,6 +65,8 @@ class Node:
     """The calls that held it, innermost first."""
     outer_scopes: tuple[str, ...] = ()
     """Those of the loops around it."""
+    is_function: bool = True
+    """See `purity.is_function`."""
     bodies: "tuple[Program, ...]" = ()
     joint: "Joint | None" = None
 

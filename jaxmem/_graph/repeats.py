@@ -1,7 +1,6 @@
 """Undoes a checkpoint around a scan, whose backward pass begins by running the scan again."""
 
 from jaxmem import _compat
-from jaxmem._graph import primitives
 from jaxmem._graph.flatten import Context, Flattener
 from jaxmem._graph.program import Node, Program, Value
 
@@ -13,7 +12,7 @@ def merge(program: Program) -> Program:
     repeats: list[Node] = []
     for node in program.nodes:
         node.inputs = [same.get(value, value) for value in node.inputs]
-        if node.name == "scan" and primitives.is_function(node.eqn):
+        if node.name == "scan" and node.is_function:
             if node.redone:
                 repeats.append(node)
             elif found := next(filter(None, (_covered(node, other) for other in repeats)), None):

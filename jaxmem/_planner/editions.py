@@ -47,5 +47,7 @@ ROW_STATISTICS = 8
 """`_graph/rows.py`, on a GPU."""
 PARTLY_MANUAL = 9
 """The probe enters a `shard_map` that leaves axes automatic. It goes by the program's edition."""
+KERNELS = 10
+"""An op that touches only Refs of its own is a function. It goes by the program's edition."""
 
-FIRST, LATEST = 1, 9
+FIRST, LATEST = 1, 10

@@ -125,9 +125,9 @@ def unplanned(entries: list[Entry], peak: int) -> tuple[str, ...]:
         node = entry.value.node
         if node is None or node.joint or not entry.kept or entry.kept * 20 < peak:
             continue
-        if not primitives.is_function(node.eqn):
+        if not node.is_function:
             reason = "has an effect or may differ between runs, so it is never recomputed"
-        elif node.name in ("scan", "while", "cond", "shard_map"):
+        elif node.name in primitives.CONTROL_FLOW:
             reason = "saves its activations as a whole; the planner does not choose among them"
         else:
             continue

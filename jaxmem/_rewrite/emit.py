@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from jaxmem import _compat
-from jaxmem._graph import primitives
+from jaxmem._graph import purity
 from jaxmem._graph.program import Node, Program
 from jaxmem._planner.plans import GraphPlan, NestPlan, PairPlan
 from jaxmem._rewrite import conds, fills, scans, shard_maps, stacks
@@ -57,7 +57,7 @@ def _run_inner(
     joint = node.joint
     assert joint is not None
     if node is joint.forward and not bundle_is_wanted:
-        if fills.ZERO in scope and not primitives.has_effect(node.eqn):
+        if fills.ZERO in scope and not purity.has_effect(node.eqn):
             with as_written(node):
                 operands, zero = scope.read(node.inputs), scope[fills.ZERO]
                 return [*scans.results(node, joint.results, operands, zero, setting), None]
@@ -81,7 +81,7 @@ def _has_work(plan: NestPlan) -> bool:
 
 def _must_skip_inside(node: Node, agreement: Agreement | None) -> bool:
     """Whether its effects have to be skipped one by one after a failed copy, and not the whole."""
-    return bool(agreement and primitives.has_effect(node.eqn) and not agreement.can_skip(node.eqn))
+    return bool(agreement and purity.has_effect(node.eqn) and not agreement.can_skip(node.eqn))
 
 
 def _goes_on(node: Node, operands: list[Any], agreement: Agreement | None) -> Any:
@@ -91,7 +91,7 @@ def _goes_on(node: Node, operands: list[Any], agreement: Agreement | None) -> An
     def evaluate() -> Any:
         return jax.core.eval_jaxpr(test, consts, *operands)[0]
 
-    if agreement and agreement.can_skip(node.eqn) and any(map(primitives.has_effect, test.eqns)):
+    if agreement and agreement.can_skip(node.eqn) and any(map(purity.has_effect, test.eqns)):
         stop = functools.partial(zeros_of, test.outvars[0].aval)
         return jax.lax.cond(agreement.is_sound(operands), evaluate, stop)
     return evaluate()

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 import jax
 import numpy as np
 
-from jaxmem._graph import primitives
+from jaxmem._graph import primitives, purity
 from jaxmem._graph.bodies import Role, roles
 from jaxmem._graph.program import Node, Value
 from jaxmem._planner import editions
@@ -56,7 +56,7 @@ def by_step(graph: Graph, stage: Sequence[Step]) -> list[list[Value]]:
 
 def _stacks_much(node: Node) -> bool:
     """Whether a scan in no pair has large stacks, and can be traced again as it is."""
-    if not node.bodies or primitives.has_effect(node.eqn) or node.eqn.params["unroll"] != 1:
+    if not node.bodies or purity.has_effect(node.eqn) or node.eqn.params["unroll"] != 1:
         return False
     given = zip(node.outputs, roles(node.eqn)[1], strict=True)
     return any(role == Role.SLICE and value.nbytes >= _LARGE for value, role in given)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.extend import source_info_util
 from jax.interpreters import ad
 
-from jaxmem._graph import primitives
+from jaxmem._graph import purity
 from jaxmem._graph.program import Node, Value
 from jaxmem._transfer.agreement import Agreement
 
@@ -38,7 +38,7 @@ def bind_if_sound(
     is_on_a_ref = not all(
         v.is_array for v in (*node.outputs, *(() if node.bodies else node.inputs))
     )
-    has_effect = not is_on_a_ref and primitives.has_effect(node.eqn)
+    has_effect = not is_on_a_ref and purity.has_effect(node.eqn)
     if not (has_effect and agreement and agreement.can_skip(node.eqn)):
         return bind(node, operands)
     return jax.lax.cond(

@@ -10,7 +10,7 @@ from jax.extend import core
 from jax.interpreters import partial_eval
 
 from jaxmem import _compat
-from jaxmem._graph import primitives
+from jaxmem._graph import purity
 
 T = TypeVar("T")
 
@@ -82,7 +82,7 @@ def _varying(jaxpr: Any, inputs: Sequence[bool]) -> list[bool]:
 
     for eqn in jaxpr.eqns:
         operands = [varies(atom) for atom in eqn.invars]
-        if not primitives.is_function(eqn):
+        if not purity.is_function(eqn):
             results = [True] * len(eqn.outvars)
         elif eqn.primitive.name in ("jit", "remat2"):
             results = _varying(eqn.params["jaxpr"], operands)
@@ -118,7 +118,7 @@ def hand_over(first: Piece, second: Piece) -> tuple[Piece, Piece]:
     places = {left[at]: at for at in range(len(left)) if read[at] and varies[at]}
 
     functions = first.jaxpr.replace(
-        eqns=[eqn for eqn in first.jaxpr.eqns if primitives.is_function(eqn)], effects=set()
+        eqns=[eqn for eqn in first.jaxpr.eqns if purity.is_function(eqn)], effects=set()
     )
     again, used = pruned(functions, [False] * sum(first.gives[:-1]) + remade)
     from_weights = used[: first.takes[0]]

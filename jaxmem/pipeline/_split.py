@@ -11,7 +11,7 @@ import jax
 from jax.extend import core
 
 from jaxmem import _compat
-from jaxmem._graph import primitives
+from jaxmem._graph import primitives, purity
 from jaxmem._graph.flatten import Context, Flattener
 from jaxmem._graph.program import Node, Program, Value
 from jaxmem._rewrite.replay import Scope, as_written, bind
@@ -58,7 +58,7 @@ class _Parts:
         needed = set(picked(program.outputs, is_early))
         for node in reversed(program.nodes):
             wanted = [value in needed for value in node.outputs]
-            if not any(wanted) and not primitives.has_effect(node.eqn):
+            if not any(wanted) and not purity.has_effect(node.eqn):
                 continue
             self._early_nodes.insert(0, node)
             if node.name == "scan" and not all(wanted):
