@@ -166,7 +166,8 @@ class Solver:
         found = self.leanest(budget)
         spare = budget - found.memory.peak
         edition = found.plan.schedule.graph.edition if found.plan else self.edition
-        if spare > 0 and found.plan and edition != self.edition:
+        # The searches above have covered this one's range, unless it has another estimate.
+        if spare > 0 and found.plan and (edition != self.edition or found.plan.peak > room):
             search = self._bolder if edition == editions.FIRST else self._lean
             return self._corrected(search, budget, found.plan.peak + spare, found) or found
         return found
@@ -238,8 +239,10 @@ class Solver:
             if is_promising(margin * plan.peak) and (step := self.compile(plan)):
                 found.append(step)
 
-        if is_promising(_WELL_BELOW * floor):
-            consider(self._best(int(floor * _LEANEST[0]), self._lean))
+        # Beside XLA's figure for the plain step, an estimate that is too high would hide any gain.
+        gains = _LEANEST[0] * floor < self.untouched.peak
+        if is_promising(0 if gains else _WELL_BELOW * floor):
+            consider(self._best(int(floor * _LEANEST[0]), self._lean), margin=0)
         # From here on, the estimate has proved too low. The next plan may tie, and be much faster.
         if is_promising(floor * _LEANEST[1]):
             consider(self._best(int(floor * _LEANEST[1]), self._lean), margin=1)

@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
+from jax.experimental.ode import odeint
 
 import jaxmem
 from benchmarks.measure import hand_jit, matmul_flops
@@ -266,3 +267,12 @@ def test_a_simulation_that_saves_less_than_its_carry_beats_nested_checkpoints():
     fitted = jaxmem.fit(jax.grad(functools.partial(loss, wrap=unwrapped)), "min", offload=False)
     assert temporaries(fitted, *args) < temporaries(theirs, *args)
     assert_close(fitted(*args), theirs(*args))
+
+
+def test_an_estimate_that_is_too_high_does_not_hide_a_leaner_plan():
+    def block(x, w):  # The solver's own work is most of the peak, and is overestimated.
+        return odeint(lambda y, _, w: jnp.sin(y @ w), x, jnp.array([0, 0.2]), w, rtol=1e-5)[-1]
+
+    step, args = jax.grad(scanned(block)), stack(8)
+    fitted = jaxmem.fit(step, peak(hand_jit(jax.grad(scanned(jax.checkpoint(block)))), *args))
+    assert_close(fitted(*args), jax.jit(step)(*args))
