@@ -221,20 +221,22 @@ class Problem:
         types = [f"{x.dtype}{list(x.shape)}" for x in jax.tree.leaves(self.call.trees())]
         return ", ".join(types if len(types) <= 4 else [f"{len(types) - 3} arrays", *types[-3:]])
 
-    def _with_signature(self, flat: Callable[..., Any]) -> Callable[..., Any]:
+    def _trace_flat(self, flat: Callable[..., Any], options: dict[str, Any]) -> jax.stages.Traced:
         static = self.call.static
 
         @functools.wraps(self._function)
         def function(*args: Any, **kwargs: Any) -> Any:
             return flat(*jax.tree.leaves(Call(args, kwargs, static).trees()))
 
-        return function
+        # A rerun is meant to reuse its key. The step as it was written has been checked.
+        with self.context(), jax.debug_key_reuse(False):
+            return self._trace(function, options)
 
     def _compile_flat(self, flat: Callable[..., Any]) -> jax.stages.Compiled:
         kept = ("static_", "in_", "compiler_")
         options = {key: value for key, value in self._options.items() if key.startswith(kept)}
         with self.context():
-            return self._trace(self._with_signature(flat), options).lower().compile()
+            return self._trace_flat(flat, options).lower().compile()
 
     def compile(self, plan: GraphPlan, route: Route, edition: int) -> Executable | None:
         """None if XLA did not keep the plan's copies in place. `edition` is the program's."""
@@ -262,8 +264,7 @@ class Problem:
                 outputs = barrier((outputs, agreed.is_sound(outputs)))[0]
             return structure.unflatten(outputs)
 
-        with self.context():
-            traced = self._trace(self._with_signature(rewritten), options)
+        traced = self._trace_flat(rewritten, options)
         engine_bytes = route.arena.nbytes if isinstance(route, EngineRoute) else 0
         executable = dataclasses.replace(
             self._compile(traced), plan=plan, engine_bytes=engine_bytes

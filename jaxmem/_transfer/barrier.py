@@ -35,6 +35,14 @@ def _passes(leaf: Any) -> bool:
     return isinstance(aval, jax.core.ShapedArray) and aval.dtype != jax.dtypes.float0
 
 
+def _unspent(array: Any) -> Any:
+    """JAX's check for reused keys takes all that enter or leave an unknown op for spent."""
+    is_checked = jax.debug_key_reuse.value and jax.dtypes.issubdtype(
+        array.dtype, jax.dtypes.prng_key
+    )
+    return jax.random.clone(array) if is_checked else array
+
+
 def barrier(tree: Any) -> Any:
     """Returns `tree`, no array of which can be used until all of them are computed.
 
@@ -45,5 +53,6 @@ def barrier(tree: Any) -> Any:
     arrays = {id(leaf): leaf for leaf in leaves if _passes(leaf)}
     if not arrays:
         return tree
-    passed = dict(zip(arrays, _barrier_p.bind(*arrays.values()), strict=True))
+    results = _barrier_p.bind(*map(_unspent, arrays.values()))
+    passed = dict(zip(arrays, map(_unspent, results), strict=True))
     return jax.tree.unflatten(structure, [passed.get(id(leaf), leaf) for leaf in leaves])

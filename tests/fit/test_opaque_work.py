@@ -232,3 +232,32 @@ def test_the_plan_names_what_it_could_not_plan():
 
     plan = jaxmem.fit(jax.grad(scanned(block)), "min", offload=False).plan(*stack())
     assert "Not planned: pure_callback at tests/fit/test_opaque_work.py" in str(plan)
+
+
+def dropped(x, w, key):
+    return x + jnp.where(jax.random.bernoulli(key, 0.5, x.shape), jnp.sin(x @ w), 0)
+
+
+@pytest.mark.parametrize("way", ["fit", "checkpoint"])
+def test_the_check_for_reused_keys_passes_a_rerun_and_still_finds_a_reuse(way):
+    policy, args = jaxmem.policies.RECOMPUTE_ALL, unstacked(2)
+
+    def gradient(block, keys_of):
+        def loss(weights, x, key):
+            for w, own in zip(weights, keys_of(key), strict=True):
+                x = block(x, w, own)
+            return x.sum()
+
+        return jax.grad(loss)
+
+    def run(keys_of):
+        if way == "fit":
+            return jaxmem.fit(gradient(dropped, keys_of), policy=policy)(*args, jax.random.key(0))
+        step = gradient(jaxmem.checkpoint(dropped, policy), keys_of)
+        return jax.jit(step)(*args, jax.random.key(0))
+
+    expected = jax.jit(gradient(dropped, jax.random.split))(*args, jax.random.key(0))
+    with jax.debug_key_reuse(True):
+        assert_close(run(jax.random.split), expected)
+        with pytest.raises(jax.errors.KeyReuseError):
+            run(lambda key: [key, key])
