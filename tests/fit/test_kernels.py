@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.experimental.pallas import tpu as pltpu
 
 import jaxmem
@@ -143,3 +144,32 @@ def test_a_plan_calls_the_kernels_that_it_was_stored_with(name, kernels, monkeyp
     fitted = jaxmem.fit(checkpointed, plan=plan, policy=policies.OFFLOAD_DOTS)
     assert calls(fitted, *args) == kernels
     assert_close(fitted(*args), jax.jit(checkpointed)(*args))
+
+
+def signalling(x_ref, out_ref):
+    pl.semaphore_signal(pltpu.get_barrier_semaphore())
+
+
+def drawing(x_ref, out_ref):
+    pltpu.prng_seed(0)
+    out_ref[...] = pltpu.prng_random_bits(x_ref.shape).astype(jnp.float32)
+
+
+def accumulating(x_ref, out_ref):
+    plgpu.atomic_add(out_ref, x_ref[...])
+
+
+def copying(x_ref, out_ref):
+    out_ref[...] = x_ref[...]
+
+
+@pytest.mark.parametrize(
+    ("kernel", "runs"), [(copying, 2), (signalling, 1), (drawing, 1), (accumulating, 1)]
+)
+def test_a_kernel_that_shares_state_on_an_accelerator_runs_once(kernel, runs):
+    def gated(x, w):  # Only traced, since a CPU cannot run these.
+        call = pl.pallas_call(kernel, jax.ShapeDtypeStruct(x.shape, x.dtype))
+        return x + jnp.sin(x @ w) * call(jax.lax.stop_gradient(x))
+
+    step = jax.jit(jax.grad(scanned(jaxmem.checkpoint(gated, policies.RECOMPUTE_ALL))))
+    assert calls(step, *stack(2)) == runs
