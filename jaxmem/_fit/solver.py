@@ -166,8 +166,7 @@ class Solver:
         found = self.leanest(budget)
         spare = budget - found.memory.peak
         edition = found.plan.schedule.graph.edition if found.plan else self.edition
-        # The searches above have covered this one's range, unless it has another estimate.
-        if spare > 0 and found.plan and (edition != self.edition or found.plan.peak > room):
+        if spare > 0 and found.plan and edition != self.edition:
             search = self._bolder if edition == editions.FIRST else self._lean
             return self._corrected(search, budget, found.plan.peak + spare, found) or found
         return found
