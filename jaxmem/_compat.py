@@ -3,7 +3,7 @@
 import functools
 import re
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import repeat
 from typing import Any
 
@@ -31,6 +31,14 @@ def barrier_options(platform: str) -> dict[str, Any]:
 def open_jaxpr(jaxpr: Any) -> tuple[core.Jaxpr, Sequence[Any]]:
     """Splits an open or a closed jaxpr into its equations and its constants."""
     return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+
+
+def all_equations(eqns: Iterable[core.JaxprEqn]) -> Iterator[core.JaxprEqn]:
+    """Each of these, followed by those in its bodies at any depth."""
+    for eqn in eqns:
+        yield eqn
+        for body in core.jaxprs_in_params(eqn.params):
+            yield from all_equations(body.eqns)
 
 
 def checkpoint_name(eqn: core.JaxprEqn) -> str | None:

@@ -22,7 +22,9 @@ def build(jaxpr: Any, edition: int = editions.LATEST) -> Program:
     # Loops must have no dead results: a store whose fetch JAX dropped would never be claimed.
     pruned, _ = partial_eval.dce_jaxpr(opened, [True] * len(opened.outvars), instantiate=True)
     is_recent = edition >= editions.PROGRAMS
-    builder = _Builder(is_recent, is_recent, repeats_kernels=edition >= editions.KERNELS)
+    builder = _Builder(
+        joins_conds=is_recent, hands_over=is_recent, repeats_kernels=edition >= editions.KERNELS
+    )
     return builder.body(core.ClosedJaxpr(pruned, list(consts)), Context())
 
 

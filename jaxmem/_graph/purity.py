@@ -1,9 +1,9 @@
 """Whether an equation does anything besides giving its results."""
 
-from collections.abc import Iterator
-
 import jax
 from jax.extend import core
+
+from jaxmem import _compat
 
 _UNFAITHFUL = ("rng_uniform", "pure_callback")  # No effect, yet two runs may differ.
 # Effects go by name, since JAX keeps their classes private. One that is not listed counts.
@@ -28,19 +28,12 @@ def is_function(eqn: core.JaxprEqn) -> bool:
 
     A Pallas call shows no effect, whatever its kernel does, so the kernel is read too.
     """
-    return not has_effect(eqn) and all(map(_is_contained, _within(eqn)))
+    return not has_effect(eqn) and all(map(_is_contained, _compat.all_equations([eqn])))
 
 
 def has_own_refs(eqn: core.JaxprEqn) -> bool:
     """Of a function, whether it is a kernel or has one inside."""
-    return any(map(has_effect, _within(eqn)))
-
-
-def _within(eqn: core.JaxprEqn) -> Iterator[core.JaxprEqn]:
-    yield eqn
-    for body in core.jaxprs_in_params(eqn.params):
-        for inner in body.eqns:
-            yield from _within(inner)
+    return any(map(has_effect, _compat.all_equations([eqn])))
 
 
 def _is_contained(eqn: core.JaxprEqn) -> bool:

@@ -61,8 +61,7 @@ def _sets_shardings(eqn: core.JaxprEqn) -> bool:
 
 def _is_cheap(eqn: core.JaxprEqn) -> bool:
     """Whether running it needlessly costs less than the copies do, and changes nothing."""
-    inner = (each for body in core.jaxprs_in_params(eqn.params) for each in body.eqns)
-    return eqn.primitive.name in _CHEAP and not eqn.effects and all(map(_is_cheap, inner))
+    return all(e.primitive.name in _CHEAP and not e.effects for e in _compat.all_equations([eqn]))
 
 
 def _select(branches: Sequence[Any], index: Any, *operands: Any) -> list[Any]:

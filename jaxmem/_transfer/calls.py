@@ -50,12 +50,9 @@ class Arena:
 
 def program_of(jaxpr: Any) -> int | None:
     """The id under which the engine knows a traced step's runs. None if it makes no copy."""
-    for eqn in _compat.open_jaxpr(jaxpr)[0].eqns:
+    for eqn in _compat.all_equations(_compat.open_jaxpr(jaxpr)[0].eqns):
         if eqn.primitive is store_start_p:
             return eqn.params["site"].arena.id
-        for inner in core.jaxprs_in_params(eqn.params):
-            if (found := program_of(inner)) is not None:
-                return found
     return None
 
 
