@@ -49,5 +49,7 @@ PARTLY_MANUAL = 9
 """The probe enters a `shard_map` that leaves axes automatic. It goes by the program's edition."""
 KERNELS = 10
 """An op that touches only Refs of its own is a function. It goes by the program's edition."""
+GROUPS = 11
+"""`_rewrite/groups.py`. It goes by the edition of the program."""
 
-FIRST, LATEST = 1, 10
+FIRST, LATEST = 1, 11

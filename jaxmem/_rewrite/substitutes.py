@@ -10,7 +10,7 @@ from jaxmem import _compat
 from jaxmem._graph.flatten import Context, Flattener, fresh_inputs
 from jaxmem._graph.program import Node, Value
 from jaxmem._planner import editions
-from jaxmem._rewrite import convolutions, matmuls, pooling
+from jaxmem._rewrite import convolutions, groups, matmuls, pooling
 from jaxmem._rewrite.replay import Scope, bind
 
 Substitute = Callable[[Node, Sequence[Any]], Sequence[Any]]
@@ -20,6 +20,8 @@ def on_cpu(node: Node, is_placed: Callable[[Value], bool], edition: int) -> Subs
     for form in (matmuls, pooling):
         if form.applies(node) and all(map(is_placed, node.inputs)):
             return form.run
+    if edition >= editions.GROUPS and groups.applies(node) and all(map(is_placed, node.inputs)):
+        return groups.run
     if edition >= editions.CONVOLUTIONS and convolutions.applies(node):
         return convolutions.run
     return None
@@ -28,18 +30,22 @@ def on_cpu(node: Node, is_placed: Callable[[Value], bool], edition: int) -> Subs
 def body(
     scan: Node, substitute: Callable[[Node], Substitute | None] | None
 ) -> Callable[..., Sequence[Any]]:
-    """The scan's body as it was written, but for the order of its convolutions' axes."""
+    """The scan's body as it was written, but for the form of its convolutions."""
     jaxpr, flattener = scan.eqn.params["jaxpr"], Flattener()
     inputs = fresh_inputs(jaxpr)
     outputs = flattener.inline(jaxpr, inputs, Context.inside(scan)) if substitute else []
-    slow = {node for node in flattener.nodes if substitute and substitute(node) is convolutions.run}
-    if not slow:
+    forms = {
+        node: form
+        for node in flattener.nodes
+        if substitute and node.name == "conv_general_dilated" and (form := substitute(node))
+    }
+    if not forms:
         return functools.partial(jax.core.eval_jaxpr, *_compat.open_jaxpr(jaxpr))
 
     def run(*operands: Any) -> list[Any]:
         scope = Scope(zip(inputs, operands, strict=True))
         for node in flattener.nodes:
-            results = (convolutions.run if node in slow else bind)(node, scope.read(node.inputs))
+            results = forms.get(node, bind)(node, scope.read(node.inputs))
             scope.update(zip(node.outputs, results, strict=True))
         return scope.read(outputs)
 

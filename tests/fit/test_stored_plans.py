@@ -161,6 +161,27 @@ def test_a_plan_has_the_convolutions_that_it_was_stored_with(name, is_reordered)
     assert_close(fitted(*args), jax.jit(convolving)(*args))
 
 
+def grouping(weights, x):
+    def loss(weights, x):
+        for w in weights:
+            y = jax.lax.conv_general_dilated(x, w, (1, 1), "SAME", feature_group_count=2)
+            x = jax.lax.sin(y)
+        return jax.lax.reduce_sum(x, (0, 1, 2, 3))
+
+    return jax.grad(loss)(weights, x)
+
+
+def grouping_inputs():
+    return [normal(at, 4, 2, 3, 3) / 4 for at in range(6)], normal(6, 2, 4, 16, 16)
+
+
+@pytest.mark.parametrize(("name", "by_batch"), [("edition-10-groups", 6), ("edition-11", 0)])
+def test_a_plan_has_the_groups_that_it_was_stored_with(name, by_batch):
+    fitted, args = jaxmem.fit(grouping, plan=FIXTURES / f"{name}.json"), grouping_inputs()
+    assert fitted.lower(*args).as_text().count("batch_group_count = 2") == by_batch
+    assert_close(fitted(*args), jax.jit(grouping)(*args))
+
+
 def widening(weights, x):
     def loss(weights, x):
         for w in weights:
