@@ -51,5 +51,7 @@ KERNELS = 10
 """An op that touches only Refs of its own is a function. It goes by the program's edition."""
 GROUPS = 11
 """`_rewrite/groups.py`. It goes by the edition of the program."""
+WIDE_POOLS = 11
+"""`_rewrite/wide_pools.py`. It goes by the edition of the program."""
 
 FIRST, LATEST = 1, 11

@@ -17,10 +17,15 @@ import numpy as np
 from jaxmem._graph.program import Node
 from jaxmem._rewrite.replay import as_written
 
-_LARGEST_WINDOW = 27  # Each place in the window takes a few ops.
+LARGEST_WINDOW = 27  # Each place in the window takes a few ops.
 
 
 def applies(node: Node) -> bool:
+    return can_slice(node) and 1 < math.prod(node.eqn.params["window_dimensions"]) <= LARGEST_WINDOW
+
+
+def can_slice(node: Node) -> bool:
+    """Whether it is a pool's gradient that slices can make, if its window is small enough."""
     if node.name != "select_and_scatter_add":
         return False
     params, operand = node.eqn.params, node.inputs[1]
@@ -30,7 +35,6 @@ def applies(node: Node) -> bool:
     pooled = [axis for axis, each in enumerate(geometry) if each != (1, 1, (0, 0))]
     return (
         params["select_prim"].name in ("ge", "le")
-        and 1 < math.prod(params["window_dimensions"]) <= _LARGEST_WINDOW
         and all(edge >= 0 for edges in params["padding"] for edge in edges)
         and jnp.issubdtype(operand.aval.dtype, jnp.floating)
         and math.isinf(np.array(np.inf).astype(operand.aval.dtype))

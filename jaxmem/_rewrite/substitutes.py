@@ -10,18 +10,23 @@ from jaxmem import _compat
 from jaxmem._graph.flatten import Context, Flattener, fresh_inputs
 from jaxmem._graph.program import Node, Value
 from jaxmem._planner import editions
-from jaxmem._rewrite import convolutions, groups, matmuls, pooling
+from jaxmem._rewrite import convolutions, groups, matmuls, pooling, wide_pools
 from jaxmem._rewrite.replay import Scope, bind
 
 Substitute = Callable[[Node, Sequence[Any]], Sequence[Any]]
 
+_NEED_SHARDINGS = (
+    (editions.SUBSTITUTES, matmuls),
+    (editions.SUBSTITUTES, pooling),
+    (editions.WIDE_POOLS, wide_pools),
+    (editions.GROUPS, groups),
+)
+
 
 def on_cpu(node: Node, is_placed: Callable[[Value], bool], edition: int) -> Substitute | None:
-    for form in (matmuls, pooling):
-        if form.applies(node) and all(map(is_placed, node.inputs)):
+    for since, form in _NEED_SHARDINGS:
+        if edition >= since and form.applies(node) and all(map(is_placed, node.inputs)):
             return form.run
-    if edition >= editions.GROUPS and groups.applies(node) and all(map(is_placed, node.inputs)):
-        return groups.run
     if edition >= editions.CONVOLUTIONS and convolutions.applies(node):
         return convolutions.run
     return None

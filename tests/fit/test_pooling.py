@@ -45,14 +45,27 @@ def test_any_window_among_ties_infinities_and_nans(seed):
     assert_same(pullback(window, strides, padding, least=seed % 2), jnp.asarray(x, dtype))
 
 
-def test_a_large_window_is_left_to_xla():
-    assert_same(pullback((1, 6, 6), (1, 3, 3), "SAME"), normal(0, 2, 12, 12), is_ours=False)
+@pytest.mark.parametrize("seed", range(8))
+def test_any_wide_window_among_ties_infinities_and_nans(seed):
+    rng = np.random.default_rng(seed)
+    window = rng.permutation([rng.integers(1, 3), *rng.integers(6, 8, 2)]).tolist()
+    strides, padding = rng.integers(1, 4, 3).tolist(), rng.integers(8, size=(3, 2)).tolist()
+    # So that a window often has one of the last three, and often has none.
+    x = rng.choice([*range(-20, 20), np.inf, -np.inf, np.nan], (9, 11, 12))
+    dtype = (jnp.float32, jnp.float16)[seed // 4]
+    assert_same(pullback(window, strides, padding, least=seed % 2), jnp.asarray(x, dtype))
 
 
+def test_a_window_with_a_long_side_is_left_to_xla():
+    assert_same(pullback((1, 2, 28), (1, 3, 3), "SAME"), normal(0, 2, 12, 40), is_ours=False)
+
+
+@pytest.mark.parametrize("side", [3, 6])
 @pytest.mark.parametrize("how", ["auto", "explicit", "manual", "split"])
-def test_sharded_images(how):
+def test_sharded_images(how, side):
     mesh = jax.make_mesh((4,), ("d",), (AxisType.Explicit if how == "explicit" else AxisType.Auto,))
-    step, spec = pullback((1, 3, 3), (1, 2, 2), "SAME"), P(None, "d") if how == "split" else P("d")
+    step = pullback((1, side, side), (1, 2, 2), "SAME")
+    spec = P(None, "d") if how == "split" else P("d")
     if how == "manual":
         step = jax.shard_map(step, mesh=mesh, in_specs=spec, out_specs=spec)
     with jax.set_mesh(mesh):

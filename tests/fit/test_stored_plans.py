@@ -5,6 +5,7 @@ import json
 import re
 
 import jax
+import numpy as np
 import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -180,6 +181,23 @@ def test_a_plan_has_the_groups_that_it_was_stored_with(name, by_batch):
     fitted, args = jaxmem.fit(grouping, plan=FIXTURES / f"{name}.json"), grouping_inputs()
     assert fitted.lower(*args).as_text().count("batch_group_count = 2") == by_batch
     assert_close(fitted(*args), jax.jit(grouping)(*args))
+
+
+def wide_pools(x):
+    def loss(x):
+        for _ in range(4):
+            x = jax.lax.reduce_window(jax.lax.sin(x), -np.inf, jax.lax.max, (6, 6), (1, 1), "SAME")
+        return jax.lax.reduce_sum(x, (0, 1))
+
+    return jax.grad(loss)(x)
+
+
+@pytest.mark.parametrize(("name", "by_xla"), [("edition-10-pools", 4), ("edition-11-pools", 0)])
+def test_a_plan_has_the_pools_that_it_was_stored_with(name, by_xla):
+    fitted = jaxmem.fit(wide_pools, policy=policies.RECOMPUTE_ALL, plan=FIXTURES / f"{name}.json")
+    x = normal(0, 64, 64)
+    assert fitted.lower(x).as_text().count("stablehlo.select_and_scatter") == by_xla
+    assert_close(fitted(x), jax.jit(wide_pools)(x))
 
 
 def widening(weights, x):
