@@ -249,11 +249,10 @@ class Problem:
         if len(self.devices) > 1 and self._output_shardings is not None:
             options["out_shardings"] = self._output_shardings  # Barriers must not change them.
 
-        agreed = substitute = None
-        if self.devices[0].platform == "cpu" and edition >= editions.SUBSTITUTES:
-            substitute = functools.partial(
-                substitutes.on_cpu, is_placed=self._is_placed, edition=edition
-            )
+        platform, agreed = self.devices[0].platform, None
+        substitute = functools.partial(
+            substitutes.find, platform=platform, is_placed=self._is_placed, edition=edition
+        )
         if isinstance(route, EngineRoute) and agreement.is_needed(self.devices):
             agreed = agreement.Agreement(route.arena, shardings.mesh_of(program))
 

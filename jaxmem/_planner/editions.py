@@ -53,5 +53,9 @@ GROUPS = 11
 """`_rewrite/groups.py`. It goes by the edition of the program."""
 WIDE_POOLS = 11
 """`_rewrite/wide_pools.py`. It goes by the edition of the program."""
+INDICES = 11
+"""`_rewrite/indices.py`. It goes by the edition of the program."""
+GPU_POOLS = 11
+"""`_rewrite/pooling.py` on a GPU too. It goes by the edition of the program."""
 
 FIRST, LATEST = 1, 11

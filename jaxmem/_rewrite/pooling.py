@@ -1,7 +1,7 @@
-"""Runs the gradient of a max or min pool as slices and pads, on a CPU.
+"""Runs the gradient of a max or min pool as slices and pads.
 
-XLA's own way there starts from an index array of the operand's size for each axis. Those depend on
-nothing, so it makes them for all of a step's pools at the very start.
+XLA's own way needs an index array for each axis, and zeros to scatter into. Those of the operand's
+size depend on nothing, so it makes them for all of a step's pools at the very start.
 """
 
 import functools

@@ -1,4 +1,4 @@
-"""The ops that a CPU runs in another form, which gives the same values in less memory or time."""
+"""The ops that run in another form, which gives the same values in less memory or time."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -10,25 +10,33 @@ from jaxmem import _compat
 from jaxmem._graph.flatten import Context, Flattener, fresh_inputs
 from jaxmem._graph.program import Node, Value
 from jaxmem._planner import editions
-from jaxmem._rewrite import convolutions, groups, matmuls, pooling, wide_pools
+from jaxmem._rewrite import convolutions, groups, indices, matmuls, pooling, wide_pools
 from jaxmem._rewrite.replay import Scope, bind
 
 Substitute = Callable[[Node, Sequence[Any]], Sequence[Any]]
 
-_NEED_SHARDINGS = (
-    (editions.SUBSTITUTES, matmuls),
-    (editions.SUBSTITUTES, pooling),
-    (editions.WIDE_POOLS, wide_pools),
-    (editions.GROUPS, groups),
-)
+_FORMS = {
+    "cpu": (
+        (editions.SUBSTITUTES, matmuls),
+        (editions.SUBSTITUTES, pooling),
+        (editions.WIDE_POOLS, wide_pools),
+        (editions.GROUPS, groups),
+        (editions.INDICES, indices),
+        (editions.CONVOLUTIONS, convolutions),
+    ),
+    "gpu": ((editions.GPU_POOLS, pooling), (editions.WIDE_POOLS, wide_pools)),
+}
+"""With the edition in which each came in. The first that applies is taken."""
 
 
-def on_cpu(node: Node, is_placed: Callable[[Value], bool], edition: int) -> Substitute | None:
-    for since, form in _NEED_SHARDINGS:
-        if edition >= since and form.applies(node) and all(map(is_placed, node.inputs)):
-            return form.run
-    if edition >= editions.CONVOLUTIONS and convolutions.applies(node):
-        return convolutions.run
+def find(
+    node: Node, platform: str, is_placed: Callable[[Value], bool], edition: int
+) -> Substitute | None:
+    for since, form in _FORMS.get(platform, ()):
+        if edition >= since and form.applies(node):
+            suits_any_sharding = form in (indices, convolutions)
+            if suits_any_sharding or all(map(is_placed, node.inputs)):
+                return form.run
     return None
 
 

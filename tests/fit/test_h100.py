@@ -1,9 +1,11 @@
 """Compiled for an H100. Nothing here runs on one."""
 
+import json
 import re
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import jaxmem
@@ -15,6 +17,7 @@ from jaxmem._rewrite import audit
 from jaxmem._transfer import selfcheck
 from tests import sharded
 from tests.fit.test_branches import gated
+from tests.fit.test_stored_plans import deciding
 from tests.support import layer, peak, scanned, stack, temporaries, unrolled, unstacked
 
 pytestmark = pytest.mark.h100
@@ -170,3 +173,20 @@ def test_a_checkpoint_offloads_without_the_engine(form, monkeypatch):
     shapes = on_h100((stack if form is scanned else unstacked)(8, 8192))
     figures = measure.figures(jax.jit(jax.grad(form(block))), *shapes)
     assert figures.temp_size_in_bytes < figures.host_temp_size_in_bytes / 2
+
+
+def test_pools_hold_no_zeros_from_the_start_and_older_plans_stay_as_they_are():
+    def block(x, w):
+        window, strides = (1, 3, 3, 1), (1, 2, 2, 1)
+        y = jax.lax.reduce_window(jax.nn.relu(x @ w), -np.inf, jax.lax.max, window, strides, "SAME")
+        return jnp.tile(y, (1, 2, 2, 1))
+
+    step = jax.grad(unrolled(block))
+    args = on_h100(jax.eval_shape(lambda: ([jnp.eye(32)] * 4, jnp.zeros((64, 32, 32, 32)))))
+    fitted = jaxmem.fit(step, "min", offload=False)
+    plan = fitted.plan(*args)
+    older = deciding(plan, json.loads(plan._details.decisions) | {"program": 10})
+    older = jaxmem.fit(step, "1GiB", plan=older, offload=False)
+    assert older.lower(*args).as_text().count("stablehlo.select_and_scatter") == 4
+    assert temporaries(fitted, *args) < temporaries(older, *args)
+    assert measure.kernels(fitted, *args) <= measure.kernels(older, *args)

@@ -9,6 +9,7 @@ import pytest
 import jaxmem
 from jaxmem import device, transfer
 from jaxmem._transfer import native, selfcheck
+from tests.fit.test_pooling import assert_same, pullback
 from tests.support import assert_close, scanned, stack, unrolled, unstacked
 from tests.transfer.helpers import DTYPES, empty_pool, random_bits
 
@@ -94,6 +95,12 @@ def test_gradients_of_layers_that_all_differ(loss, data):
     results = [step(weights, batch) for batch in batches]  # Dispatched far ahead of the card.
     assert_close(results, [plain(weights, batch) for batch in batches], tolerance=5e-3)
     assert transfer.pool_stats().in_use_bytes == 0
+
+
+@pytest.mark.parametrize("side", [3, 9])
+def test_a_pools_gradient_is_that_of_jax_among_ties(side):
+    x = np.random.default_rng(0).integers(4, size=(4, 33, 32, 8)).astype(np.float32)
+    assert_same(pullback((1, side, side, 1), (1, 2, 2, 1), "SAME"), jnp.asarray(x))
 
 
 def test_the_memory_counters_follow_an_offload(card):
