@@ -12,13 +12,16 @@ SOURCES := pyproject.toml $(wildcard ffi/*.*)
 CXX_FILES = $(shell find ffi -name '*.cc' -o -name '*.h')
 PYTEST := $(BIN)/python -m pytest -q
 
-.PHONY: demo test test-docs test-h100 lint
+.PHONY: demo test test-slow test-docs test-h100 lint
 
 demo: $(VENV)/.jaxmem
 	$(BIN)/python -m examples.demo
 
 test: $(VENV)/.test
-	$(PYTEST) -n 2 --dist worksteal -m "not h100 and not docs" $(ARGS)
+	$(PYTEST) -n 2 --dist worksteal -m "not h100 and not docs and not slow" $(ARGS)
+
+test-slow: $(VENV)/.test
+	$(PYTEST) -n 2 --dist worksteal -m slow $(ARGS)
 
 test-docs: $(VENV)/.test $(VENV)/.target
 	$(PYTEST) -n 2 -m docs $(ARGS)

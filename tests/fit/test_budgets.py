@@ -28,7 +28,11 @@ SMALL = {"layers": 3, "width": 32, "heads": 2, "batch": 4, "length": 128, "vocab
 
 @pytest.mark.parametrize(
     "model",
-    [GPT(**SMALL), GPT(**SMALL, scanned=True), ResNet((2, 1), channels=8, batch=8, side=16)],
+    [
+        pytest.param(GPT(**SMALL), marks=pytest.mark.slow),
+        GPT(**SMALL, scanned=True),
+        pytest.param(ResNet((2, 1), channels=8, batch=8, side=16), marks=pytest.mark.slow),
+    ],
     ids=["unrolled", "scanned", "resnet"],
 )
 def test_every_budget_from_the_plain_peak_down_to_min_holds(model):
@@ -269,6 +273,7 @@ def test_a_simulation_that_saves_less_than_its_carry_beats_nested_checkpoints():
     assert_close(fitted(*args), theirs(*args))
 
 
+@pytest.mark.slow
 def test_an_estimate_that_is_too_high_does_not_hide_a_leaner_plan():
     def block(x, w):  # The solver's own work is most of the peak, and is overestimated.
         return odeint(lambda y, _, w: jnp.sin(y @ w), x, jnp.array([0, 0.2]), w, rtol=1e-5)[-1]

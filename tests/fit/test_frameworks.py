@@ -21,6 +21,7 @@ def linen(block):
     return model, jax.grad(lambda params, x: (model.apply(params, x, None)[0] ** 2).mean())
 
 
+@pytest.mark.slow
 def test_linen_scan_with_and_without_remat():
     (model, bare), (_, rematted) = linen(LinenBlock), linen(nn.remat(LinenBlock))
     x = normal(0, BATCH, WIDTH)

@@ -75,6 +75,7 @@ def test_layers_with_opaque_work(block):
 
 
 @pytest.mark.parametrize(("form", "make"), [(unrolled, unstacked), (scanned, stack)])
+@pytest.mark.slow
 def test_mixed_precision(form, make):
     assert_saves(jax.value_and_grad(form(in_mixed_precision)), *make(), tolerance=0.05)
 
@@ -95,6 +96,7 @@ def test_vmap_of_grad():
     assert_saves(jax.vmap(jax.grad(scanned()), (None, 0)), weights, normal(2, 2, 512, 32))
 
 
+@pytest.mark.slow
 def test_second_derivatives():
     def penalty(weights, x):
         return (jax.grad(scanned(), 1)(weights, x) ** 2).sum()
