@@ -52,6 +52,15 @@ def case(layout, mode):
     return step, jax.device_put((weights, normal(2, BATCH, WIDTH)), placed), mesh
 
 
+def data_parallel(loss, how):
+    """A mesh that is "auto", "explicit" or "manual", and `loss(weights, x)` to run on it."""
+    mesh = jax.make_mesh((4,), ("d",), (AxisType.Explicit if how == "explicit" else AxisType.Auto,))
+    if how != "manual":
+        return mesh, loss
+    mean = lambda *args: jax.lax.pmean(loss(*args), "d")  # noqa: E731
+    return mesh, jax.shard_map(mean, mesh=mesh, in_specs=(P(), P("d")), out_specs=P())
+
+
 def stored_shapes(hlo):
     found = re.findall(r'= f32\[(\d+),(\d+)\]\S* custom-call.*"jaxmem_store_start"', hlo)
     return {(int(rows), int(columns)) for rows, columns in found}

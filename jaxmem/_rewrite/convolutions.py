@@ -27,14 +27,18 @@ def applies(node: Node) -> bool:
     )
 
 
-def run(node: Node, operands: Sequence[Any]) -> list[Any]:
-    params = dict(node.eqn.params)
-    wanted = cpu.convolution_order(operands[0].ndim)
-    *before, after = (
+def permutations(node: Node) -> list[list[int]]:
+    """Those that put the image, the kernel and the result in the fast order."""
+    wanted = cpu.convolution_order(len(node.outputs[0].shape))
+    return [
         [given[at] for at in np.argsort(order)]
-        for given, order in zip(params["dimension_numbers"], wanted, strict=True)
-    )
-    params["dimension_numbers"] = wanted
+        for given, order in zip(node.eqn.params["dimension_numbers"], wanted, strict=True)
+    ]
+
+
+def run(node: Node, operands: Sequence[Any]) -> list[Any]:
+    params = node.eqn.params | {"dimension_numbers": cpu.convolution_order(operands[0].ndim)}
+    *before, after = permutations(node)
     if params["out_sharding"] is not None:
         sharding = node.outputs[0].aval.sharding
         spec = sharding.spec.update(partitions=[sharding.spec[axis] for axis in after])

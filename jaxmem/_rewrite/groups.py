@@ -14,6 +14,7 @@ import numpy as np
 
 from jaxmem._graph import cpu
 from jaxmem._graph.program import Node, Value
+from jaxmem._rewrite import convolutions
 from jaxmem._rewrite.replay import as_written
 
 _FEW_CHANNELS = 64  # To pair so many takes little memory, and often less time.
@@ -44,20 +45,16 @@ def _is_whole(value: Value) -> bool:
 
 
 def run(node: Node, operands: Sequence[Any]) -> list[Any]:
-    (image, kernel), params = operands, node.eqn.params
-    given, count = params["dimension_numbers"], params["batch_group_count"]
-    batch, features, *space = given.lhs_spec
-    params = params | {
-        "dimension_numbers": cpu.convolution_order(image.ndim),
+    count = node.eqn.params["batch_group_count"]
+    params = node.eqn.params | {
+        "dimension_numbers": cpu.convolution_order(operands[0].ndim),
         "batch_group_count": 1,
         "feature_group_count": count,
         "out_sharding": None,
     }
+    *before, after = convolutions.permutations(node)
     with as_written(node):
-        image = jax.lax.transpose(image, (batch, *space, features))
+        image, kernel = map(jax.lax.transpose, operands, before)
         image = jnp.moveaxis(image.reshape(count, -1, *image.shape[1:]), 0, -2)
-        image = image.reshape(*image.shape[:-2], -1)
-        kernel = jax.lax.transpose(kernel, (*given.rhs_spec[2:], *given.rhs_spec[1::-1]))
-        result = node.eqn.primitive.bind(image, kernel, **params)
-        after = given.out_spec[0], *given.out_spec[2:], given.out_spec[1]
+        result = node.eqn.primitive.bind(image.reshape(*image.shape[:-2], -1), kernel, **params)
         return [jax.lax.transpose(result, np.argsort(after).tolist())]

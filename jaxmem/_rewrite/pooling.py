@@ -24,15 +24,20 @@ def applies(node: Node) -> bool:
     return can_slice(node) and 1 < math.prod(node.eqn.params["window_dimensions"]) <= LARGEST_WINDOW
 
 
+def pooled_axes(node: Node) -> dict[int, tuple[int, int, tuple[int, int]]]:
+    """Each with its window's width, its stride and its padding."""
+    params = node.eqn.params
+    geometry = zip(
+        params["window_dimensions"], params["window_strides"], params["padding"], strict=True
+    )
+    return {axis: each for axis, each in enumerate(geometry) if each != (1, 1, (0, 0))}
+
+
 def can_slice(node: Node) -> bool:
     """Whether it is a pool's gradient that slices can make, if its window is small enough."""
     if node.name != "select_and_scatter_add":
         return False
     params, operand = node.eqn.params, node.inputs[1]
-    geometry = zip(
-        params["window_dimensions"], params["window_strides"], params["padding"], strict=True
-    )
-    pooled = [axis for axis, each in enumerate(geometry) if each != (1, 1, (0, 0))]
     return (
         params["select_prim"].name in ("ge", "le")
         and all(edge >= 0 for edges in params["padding"] for edge in edges)
@@ -43,7 +48,7 @@ def can_slice(node: Node) -> bool:
             and value.shape[axis] == value.aval.shape[axis]
             and value.aval.sharding.spec[axis] is None
             for value in node.inputs
-            for axis in pooled
+            for axis in pooled_axes(node)
         )
     )
 

@@ -56,15 +56,11 @@ class _Axis:
 
 def run(node: Node, operands: Sequence[Any]) -> list[Any]:
     """JAX walks a window row by row, keeps the first of ties, and forgets all before a NaN."""
-    (cotangent, x), params = operands, node.eqn.params
-    stays, passes = params["select_prim"], []
-    geometry = zip(
-        params["window_dimensions"], params["window_strides"], params["padding"], strict=True
-    )
+    cotangent, x = operands
+    stays, passes = node.eqn.params["select_prim"], []
     axes = [
         _Axis(at, x.shape[at], (cotangent.shape[at] - 1) * stride + 1, width, stride, padding)
-        for at, (width, stride, padding) in enumerate(geometry)
-        if (width, stride, padding) != (1, 1, (0, 0))
+        for at, (width, stride, padding) in pooling.pooled_axes(node).items()
     ]
     with as_written(node):
         has_nan = jnp.isnan(x)

@@ -5,12 +5,13 @@ import re
 import jax
 import numpy as np
 import pytest
-from jax.sharding import AxisType, NamedSharding
+from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxmem
 from jaxmem import policies
 from tests.fit.test_small_bodies import scans
+from tests.sharded import data_parallel
 from tests.support import assert_close, normal, scanned
 
 
@@ -73,11 +74,7 @@ def test_a_stencil_is_left_as_it_is():
 
 @pytest.mark.parametrize("how", ["auto", "explicit", "manual"])
 def test_sharded_images(how):
-    mesh = jax.make_mesh((4,), ("d",), (AxisType.Explicit if how == "explicit" else AxisType.Auto,))
-    loss = scanned(convolve)
-    if how == "manual":
-        mean = lambda *args: jax.lax.pmean(scanned(convolve)(*args), "d")  # noqa: E731
-        loss = jax.shard_map(mean, mesh=mesh, in_specs=(P(), P("d")), out_specs=P())
+    mesh, loss = data_parallel(scanned(convolve), how)
     with jax.set_mesh(mesh):
         x = jax.device_put(normal(1, 16, 4, 6, 6), NamedSharding(mesh, P("d")))
         step, args = jax.grad(loss), (normal(0, 3, 4, 4, 3, 3) / 6, x)

@@ -6,12 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import AxisType, NamedSharding
+from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxmem
 from benchmarks.measure import matmul_flops
 from jaxmem import policies
+from tests.sharded import data_parallel
 from tests.support import assert_close, normal, scanned, temporaries, unrolled
 
 
@@ -89,11 +90,7 @@ def test_an_ensemble_under_vmap():
 @pytest.mark.parametrize("spec", [P("d"), P()], ids=["sharded", "replicated"])
 @pytest.mark.parametrize("how", ["auto", "explicit", "manual"])
 def test_only_whole_images_are_regrouped(how, spec):
-    mesh = jax.make_mesh((4,), ("d",), (AxisType.Explicit if how == "explicit" else AxisType.Auto,))
-    loss = scanned(convolve)
-    if how == "manual":
-        mean = lambda *args: jax.lax.pmean(scanned(convolve)(*args), "d")  # noqa: E731
-        loss = jax.shard_map(mean, mesh=mesh, in_specs=(P(), P("d")), out_specs=P())
+    mesh, loss = data_parallel(scanned(convolve), how)
     with jax.set_mesh(mesh):
         x = jax.device_put(normal(1, 16, 4, 6, 6), NamedSharding(mesh, spec))
         step, args = jax.grad(loss), (normal(0, 3, 4, 2, 3, 3) / 4, x)

@@ -4,11 +4,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import AxisType, NamedSharding
+from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxmem
 from jaxmem import policies
+from tests.sharded import data_parallel
 from tests.support import assert_close, temporaries, unrolled, unstacked
 
 
@@ -35,11 +36,7 @@ def test_memory_does_not_grow_with_the_number_of_layers(block):
     [(sorting, "auto"), (sorting, "manual"), (pooling, "auto"), (pooling, "explicit")],
 )
 def test_sharded_rows_stay_where_they_are(block, how):
-    mesh = jax.make_mesh((4,), ("d",), (AxisType.Explicit if how == "explicit" else AxisType.Auto,))
-    loss = unrolled(block)
-    if how == "manual":
-        mean = lambda *args: jax.lax.pmean(unrolled(block)(*args), "d")  # noqa: E731
-        loss = jax.shard_map(mean, mesh=mesh, in_specs=(P(), P("d")), out_specs=P())
+    mesh, loss = data_parallel(unrolled(block), how)
     with jax.set_mesh(mesh):
         weights, x = unstacked(2, 2048)
         step, args = jax.grad(loss), (weights, jax.device_put(x, NamedSharding(mesh, P("d"))))
