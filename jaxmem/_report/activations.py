@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from jaxmem._graph import primitives
 from jaxmem._graph.program import Node, Program, Value
+from jaxmem._planner.graph import Graph, Kind
 from jaxmem._planner.plans import GraphPlan, NestPlan, PairPlan
 from jaxmem._report import names
 from jaxmem._report.plan import Layer
@@ -30,6 +31,8 @@ class Entry(NamedTuple):
     kept: int
     recomputed: int
     offloaded: int
+    choice: Node | None
+    """The op that cannot run twice, if the value is its result or stands for that."""
 
 
 def ledger(before: GraphPlan, after: GraphPlan) -> list[Entry]:
@@ -55,11 +58,13 @@ def _entries(
     """Of a graph that runs `runs` times, of which `waiting` hold their values at once."""
     wanted = sum(_saved(before), collections.Counter[Value]())
     on_device, off_device = _saved(after)
+    graph = after.schedule.graph
+    choices = _choices(graph)
     for value in dict.fromkeys([*wanted, *on_device, *off_device]):
         kept, offloaded = on_device[value] * waiting, off_device[value] * waiting
-        yield Entry(value, span, kept, max(wanted[value] * runs - kept - offloaded, 0), offloaded)
+        recomputed = max(wanted[value] * runs - kept - offloaded, 0)
+        yield Entry(value, span, kept, recomputed, offloaded, choices.get(value))
 
-    graph = after.schedule.graph
     for nest in graph.nests:
         old, new = before.inner.get(nest.op), after.inner.get(nest.op)
         if isinstance(old, NestPlan) and isinstance(new, NestPlan):
@@ -78,6 +83,21 @@ def _entries(
                 counts = runs * part.count, waiting * part.waiting
                 yield from _entries(old.ranges[0].body, part.body, *counts, span or own)
                 first += part.count
+
+
+def _choices(graph: Graph) -> dict[Value, Node]:
+    """The results of ops that cannot run twice, and what their only readers make of them."""
+    reads = collections.Counter(number for op in graph.ops for number in op.inputs)
+    found: dict[int, Node] = {}
+    for op in graph.ops:
+        node = op.source.nodes[0]
+        if not (op.repeatable or primitives.is_repeatable(node)):
+            found.update(dict.fromkeys(op.outputs, node))
+        elif op.kind <= Kind.DEAR:
+            for source, result in itertools.product(found.keys() & op.inputs, op.outputs):
+                if reads[source] == 1 and graph.sizes[result] <= graph.sizes[source]:
+                    found[result] = found[source]
+    return {graph.values[number]: node for number, node in found.items()}
 
 
 def by_layer(
@@ -119,17 +139,19 @@ def _summed(named: Iterable[tuple[str, Entry]]) -> tuple[Layer, ...]:
 
 
 def unplanned(entries: list[Entry], peak: int) -> tuple[str, ...]:
-    """Says which ops hold a twentieth of `peak` or more that the planner had no choice about."""
-    notes = []
+    """Says which lines hold a twentieth of `peak` or more that the planner had no choice about."""
+    held: collections.Counter[str] = collections.Counter()
     for entry in entries:
-        node = entry.value.node
-        if node is None or node.joint or not entry.kept or entry.kept * 20 < peak:
+        node = entry.choice or entry.value.node
+        if node is None or node.joint or not entry.kept:
             continue
         if not node.is_function:
             reason = "has an effect or may differ between runs, so it is never recomputed"
         elif node.name in primitives.CONTROL_FLOW:
             reason = "saves its activations as a whole; the planner does not choose among them"
+        elif entry.choice:
+            reason = "could choose otherwise in a second run, so it is never recomputed"
         else:
             continue
-        notes.append(f"Not planned: {node.name} at {names.source_line(node)} {reason}.")
-    return tuple(dict.fromkeys(notes))
+        held[f"Not planned: {node.name} at {names.source_line(node)} {reason}."] += entry.kept
+    return tuple(note for note, nbytes in held.items() if nbytes * 20 >= peak)

@@ -56,7 +56,7 @@ def unreachable(plan: "Plan") -> str:
     ]
     if memory.outputs * 4 > memory.arguments and memory.outputs * 10 > memory.peak:
         lines.append("If the outputs replace arguments, donate_argnums lets them share memory.")
-    return "\n".join(map(printable, [*lines, *_largest(plan)]))
+    return "\n".join(map(printable, [*lines, *plan._details.notes, *_largest(plan)]))
 
 
 def printable(line: str) -> str:
