@@ -4,7 +4,7 @@ The gradient of `max` finds the winner by `x == max(x)`. If `x` were recomputed,
 otherwise, no element would equal a saved maximum.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from typing import NamedTuple
 
 from jaxmem._graph import primitives
@@ -21,6 +21,8 @@ _SELECTIONS = primitives.CONTROL_FLOW | primitives.names(
     "select_n sharding_constraint slice sort split stack top_k unstack"
 )
 """Their results can hold their operands' very elements, or what compares the same."""
+_INTERPOLATIONS = _SELECTIONS | {"add", "mul"}
+"""After a sort, as in a median or a quantile, these can end on an element too."""
 
 
 class _Test(NamedTuple):
@@ -56,10 +58,19 @@ def _tests(program: Program) -> Iterator[tuple[Node, _Test]]:
     for node in program.nodes:
         is_equality = node.name in _EQUALITIES
         if (is_equality or node.name in _ORDERS) and primitives.is_float(node.inputs[0]):
-            left, right = map(primitives.base, node.inputs)
+            left, right = _sides(node)
             yield node, _Test(left, right, is_equality)
         for at, body in enumerate(node.inside):
             yield from ((node, test) for test in _from_outside(node, body, _sources(node, at)))
+
+
+def _sides(test: Node) -> list[Value]:
+    """`x - y >= 0` and `x / y >= 1` compare `x` with `y`."""
+    sides = [primitives.base(value) for value in test.inputs]
+    for one, other in (sides, sides[::-1]):
+        if other.constant is not None and one.node and one.node.name in ("sub", "div"):
+            return [primitives.base(value) for value in one.node.inputs]
+    return sides
 
 
 def _from_outside(node: Node, body: Program, source: dict[Value, Value]) -> Iterator[_Test]:
@@ -85,7 +96,7 @@ def _sources(node: Node, at: int) -> dict[Value, Value]:
 def _chain(test: _Test) -> list[Value] | None:
     left, right, is_equality = test
     direct = (_path(left, right) or _path(right, left)) if is_equality else None
-    found = direct or _fork(left, right)
+    found = direct or _fork(left, right, _SELECTIONS, _REACH) or _quantile(left, right)
     return found if found and found[0].constant is None else None
 
 
@@ -98,22 +109,29 @@ def _path(start: Value, end: Value, reach: int = _REACH) -> list[Value] | None:
     return None
 
 
-def _fork(left: Value, right: Value) -> list[Value] | None:
+def _quantile(left: Value, right: Value) -> list[Value] | None:
+    found = _fork(left, right, _INTERPOLATIONS, 2 * _REACH) or []
+    return found if any(value.node and value.node.name == "sort" for value in found[1:]) else None
+
+
+def _fork(left: Value, right: Value, through: Set[str], reach: int) -> list[Value] | None:
     """From the nearest value whose elements both sides may hold."""
-    theirs = _origins(right) if left is not right else {}
-    for origin, ours in _origins(left).items():
+    if left is right or left.constant is not None or right.constant is not None:
+        return None
+    theirs = _origins(right, through, reach)
+    for origin, ours in _origins(left, through, reach).items():
         if origin in theirs:
             return list(dict.fromkeys([origin, *ours, *theirs[origin]]))
     return None
 
 
-def _origins(value: Value) -> dict[Value, list[Value]]:
+def _origins(value: Value, through: Set[str], reach: int) -> dict[Value, list[Value]]:
     """The arrays whose elements `value` may hold, the nearest first, and the way from each."""
     found: dict[Value, list[Value]] = {value: []}
     waiting = [value]
     for later in waiting:
         node = later.node
-        if node and node.name in _SELECTIONS and len(found[later]) < _REACH:
+        if node and node.name in through and len(found[later]) < reach:
             for operand in map(primitives.base, filter(primitives.is_float, node.inputs)):
                 if operand not in found and operand.constant is None:
                     found[operand] = [later, *found[later]]

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 
 from jaxmem._graph import (
-    comparisons,
     costs,
     cpu,
     demands,
@@ -24,6 +23,7 @@ from jaxmem._graph import (
 from jaxmem._graph.bodies import Role, passed_in, roles
 from jaxmem._graph.kernels import Kernel, Kernels
 from jaxmem._graph.program import Joined, Joint, Node, Program, Value
+from jaxmem._graph.reruns import Reruns
 from jaxmem._planner import editions
 from jaxmem._planner.graph import Graph, Kind, Nest, Op, Pair
 from jaxmem._rules import Action
@@ -107,11 +107,9 @@ class Lowering:
         if self.edition >= editions.OUTER_PRODUCTS:
             program, phase = outer.rename(program, phase)
         tail = set() if turn else phases.tail(program)
-        chains = list(comparisons.chains(program))
-        thresholds = comparisons.thresholds(program)
-        compared = {value for chain in chains for value in chain} | thresholds
-        copied = self._copied(program, compared)
-        solid = {*program.outputs, *(turn.inputs if turn else ()), *compared, *copied}
+        reruns = Reruns.of(program, phase, self.program_edition)
+        copied = self._copied(program, reruns.exact)
+        solid = {*program.outputs, *(turn.inputs if turn else ()), *reruns.exact, *copied}
         group = {
             node: (phase[node], node in tail, {*map(self.actions.get, node.outputs)})
             for node in program.nodes
@@ -126,14 +124,7 @@ class Lowering:
         def numbers(these: Iterable[Value]) -> tuple[int, ...]:
             return tuple(number[value] for value in kernels.bases(these))
 
-        maker = {value: at for node, at in op_of.items() for value in node.outputs}
-        brings: dict[int, list[int]] = {}
-        for first, *derived in chains:
-            if first in maker:
-                later = [maker[value] for value in derived if value in maker]
-                brings.setdefault(maker[first], []).extend(later)
-
-        ops, pairs, nests = [], [], []
+        ops, pairs, nests, brings = [], [], [], reruns.brings(op_of)
         cpu_rules = self.platform == "cpu" and self.edition >= editions.CPU_HABITS
         knows_melting = cpu_rules and self.edition >= editions.MELTED
         melted = cpu.melted(program, phase) & number.keys() if knows_melting else set()
@@ -149,7 +140,6 @@ class Lowering:
             laid_out = _workspace(node, kernels, int(scatters_in)) if kind == Kind.HEAVY else 0
             laid_out += cpu.random_workspace(node) if knows_melting else 0
             ends_sum = cpu_rules and phase[node] > 0 and cpu.sums_columns(kernel.nodes[-1])
-            runs_once = node in tail or not thresholds.isdisjoint(kernel.outputs)
             ops.append(
                 Op(
                     numbers(inputs),
@@ -161,7 +151,7 @@ class Lowering:
                     least_seconds=0 if node is turn else self._least_seconds(kernel),
                     workspace=max(laid_out, cpu.workspace(kernel) if cpu_rules else 0),
                     pure=not purity.has_effect(node.eqn),
-                    repeatable=primitives.is_repeatable(node) and not runs_once,
+                    repeatable=reruns.allows(kernel) and node not in tail,
                     tail=node in tail,
                     closes=ends_sum or not copied.isdisjoint(kernel.outputs),
                     overwrites=scatters_in and bool(kernels.bases(node.inputs[:1])),

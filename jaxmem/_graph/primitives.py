@@ -38,10 +38,7 @@ _REDUCE = names(
 )
 MATMULS = names("dot_general ragged_dot_general conv_general_dilated")
 CONTROL_FLOW = names("scan while cond shard_map")
-_DECISIONS = names(
-    "approx_top_k argmax argmin ceil floor geqp3 geqrf hessenberg lu qr round sort top_k "
-    "tridiagonal"
-)
+_DECISIONS = names("approx_top_k argmax argmin geqp3 geqrf hessenberg lu qr sort top_k tridiagonal")
 _SIGNED = names("eig eigh schur svd")
 """One rounding of their operand can flip a vector's sign, though nothing is near a tie."""
 
@@ -82,6 +79,12 @@ def is_float(value: Value) -> bool:
     return value.is_array and jnp.issubdtype(value.aval.dtype, jnp.inexact)
 
 
+def is_rounding(node: Node) -> bool:
+    """To whole numbers."""
+    is_cast = node.name == "convert_element_type" and not is_float(node.outputs[0])
+    return (is_cast or node.name in ("ceil", "floor", "round")) and is_float(node.inputs[0])
+
+
 def is_repeatable(node: Node) -> bool:
     """Whether a second run may stand in for the first.
 
@@ -94,7 +97,4 @@ def is_repeatable(node: Node) -> bool:
         return False
     if node.name not in CONTROL_FLOW and purity.has_own_refs(node.eqn):
         return all(map(is_float, node.outputs)) or not any(map(is_float, node.inputs))
-    if node.inputs and is_float(node.inputs[0]):
-        to_integer = node.name == "convert_element_type" and not is_float(node.outputs[0])
-        return not (to_integer or node.name in _DECISIONS)
-    return True
+    return not (is_rounding(node) or (node.name in _DECISIONS and is_float(node.inputs[0])))

@@ -59,5 +59,7 @@ GPU_POOLS = 11
 """`_rewrite/pooling.py` on a GPU too. It goes by the edition of the program."""
 LOOP_OPERANDS = 12
 """`_graph/operands.py`. It goes by the edition of the program."""
+ROUNDINGS = 13
+"""`_graph/roundings.py`: some roundings may run twice. It goes by the edition of the program."""
 
-FIRST, LATEST = 1, 12
+FIRST, LATEST = 1, 13

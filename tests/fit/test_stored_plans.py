@@ -225,6 +225,24 @@ def test_a_plan_has_the_loop_operands_that_it_was_stored_with(name, copies):
     assert_close(fitted(*args), jax.jit(sequential)(*args))
 
 
+def quantized(weights, x):
+    def loss(weights, x):
+        for w in weights:
+            y = jax.lax.dot(x, w)
+            x = jax.lax.dot(jax.lax.add(y, jax.lax.stop_gradient(jax.lax.round(y))), w)
+        return jax.lax.reduce_sum(x, (0, 1))
+
+    return jax.value_and_grad(loss)(weights, x)
+
+
+@pytest.mark.parametrize(("name", "rounds"), [("edition-12-rounds", 3), ("edition-13", 6)])
+def test_a_plan_has_the_roundings_that_it_was_stored_with(name, rounds):
+    fitted = jaxmem.fit(quantized, policy=policies.RECOMPUTE_ALL, plan=FIXTURES / f"{name}.json")
+    args = jax.tree.map(lambda x: np.round(4 * x) / 4, unstacked(3))
+    assert str(fitted.trace(*args).jaxpr).count("= round[") == rounds
+    assert_close(fitted(*args), jax.jit(quantized)(*args))
+
+
 def widening(weights, x):
     def loss(weights, x):
         for w in weights:

@@ -1,37 +1,17 @@
-"""A rerun may round otherwise than the first run did, and no tie may be lost through that.
+"""A rerun may round otherwise than the first run did, and no tie may be lost through that."""
 
-XLA does so only now and then. Here, each run of `drift` gives slightly less than the one before.
-"""
-
-import itertools
 import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.extend import core
-from jax.interpreters import ad, mlir
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import jaxmem
 from jaxmem import policies
 from tests.support import assert_close, normal, unrolled, unstacked
-
-
-@pytest.fixture
-def drift():
-    primitive, runs = core.Primitive("drift"), itertools.count(1)
-
-    def lower(ctx, x):
-        shift = np.float32(next(runs) * 2**-21)
-        return mlir.lower_fun(lambda x: x - shift, multiple_results=False)(ctx, x)
-
-    primitive.def_abstract_eval(lambda x: x)
-    ad.defjvp(primitive, lambda tangent, x: tangent)
-    mlir.register_lowering(primitive, lower, cacheable=False)
-    return primitive.bind
 
 
 def largest(x):
@@ -108,8 +88,18 @@ CASES = {
     "threshold out of a shard_map": lambda x: above(x, in_a_shard_map(second_largest)(x)),
     "threshold by its index": lambda x: above(x, x.take(jnp.argmax(x[0]), 1)[:, None]),
     "peaks": peaks,
+    "difference from the max": lambda x: x * (x - largest(x) == 0),
+    "difference from a threshold": lambda x: x * (0 <= x - second_largest(x)),  # noqa: SIM300
+    "share of the max": lambda x: (y := jnp.exp(x)) * (y / largest(y) >= 1) / 9,
+    "median": lambda x: above(x, jnp.median(x[:, 1:], -1, keepdims=True)),
+    "quantile": lambda x: above(x, jnp.quantile(x[:, :5], 0.75, -1, keepdims=True)),
 }
-SAVED = {"threshold out of a shard_map": "shard_map", "threshold by its index": "gather"}
+SAVED = {
+    "threshold out of a shard_map": "shard_map",
+    "threshold by its index": "gather",
+    "median": "gather",
+    "quantile": "gather",
+}
 
 
 @pytest.mark.parametrize("case", CASES)

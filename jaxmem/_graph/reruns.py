@@ -1,0 +1,53 @@
+"""Which of a program's ops may run twice, and which have to run together."""
+
+import collections
+import dataclasses
+from collections.abc import Mapping
+
+from jaxmem._graph import comparisons, primitives, roundings
+from jaxmem._graph.kernels import Kernel
+from jaxmem._graph.program import Node, Program, Value
+from jaxmem._planner import editions
+
+
+@dataclasses.dataclass(frozen=True)
+class Reruns:
+    chains: list[list[Value]]
+    """See `comparisons.chains`."""
+    once: set[Value]
+    """The results of ops that could run twice, were they not making or following a choice here."""
+    followers: dict[Node, list[Node]]
+    """See `roundings.followers`."""
+
+    @classmethod
+    def of(cls, program: Program, phase: Mapping[Node, int], edition: int) -> "Reruns":
+        """What keeps a gradient right holds in every edition."""
+        searches = roundings.searches(program)
+        plain = {node for node in program.nodes if primitives.is_rounding(node)}
+        free = searches | plain if edition >= editions.ROUNDINGS else searches
+        followers = roundings.followers(free, program, phase)
+        once = {value for node in searches - followers.keys() for value in node.outputs}
+        once |= comparisons.thresholds(program) | roundings.remainders(program)
+        return cls(list(comparisons.chains(program)), once, followers)
+
+    @property
+    def exact(self) -> set[Value]:
+        """The values whose last bit counts, so that no other value can stand in for them."""
+        return {value for chain in self.chains for value in chain} | self.once
+
+    def allows(self, kernel: Kernel) -> bool:
+        node = kernel.nodes[0]
+        is_safe = node in self.followers or primitives.is_repeatable(node)
+        return is_safe and self.once.isdisjoint(kernel.outputs)
+
+    def brings(self, op_of: Mapping[Node, int]) -> dict[int, list[int]]:
+        """By op, its `Op.brings`."""
+        maker = {value: at for node, at in op_of.items() for value in node.outputs}
+        found: dict[int, list[int]] = collections.defaultdict(list)
+        for rounding, nodes in self.followers.items():
+            at = op_of[rounding]
+            found[at] += [op_of[node] for node in nodes if op_of.get(node, at) != at]
+        for first, *derived in self.chains:
+            if first in maker:
+                found[maker[first]] += [maker[value] for value in derived if value in maker]
+        return found

@@ -1,0 +1,24 @@
+import numpy as np
+import pytest
+from jax.extend import core
+from jax.interpreters import ad, mlir
+
+
+@pytest.fixture
+def drift():
+    """An identity that gives slightly less at each further run in a program.
+
+    XLA rounds a rerun otherwise only now and then.
+    """
+    primitive, runs = core.Primitive("drift"), []
+
+    def lower(ctx, x):
+        module = ctx.module_context.module
+        shift = np.float32(sum(earlier is module for earlier in runs) * 2**-21)
+        runs.append(module)
+        return mlir.lower_fun(lambda x: x - shift, multiple_results=False)(ctx, x)
+
+    primitive.def_abstract_eval(lambda x: x)
+    ad.defjvp(primitive, lambda tangent, x: tangent)
+    mlir.register_lowering(primitive, lower, cacheable=False)
+    return primitive.bind
