@@ -124,7 +124,8 @@ class Lowering:
         def numbers(these: Iterable[Value]) -> tuple[int, ...]:
             return tuple(number[value] for value in kernels.bases(these))
 
-        ops, pairs, nests, brings = [], [], [], reruns.brings(op_of)
+        ops, pairs, nests = [], [], []
+        brings, tied = reruns.brings(op_of), reruns.tied(op_of)
         cpu_rules = self.platform == "cpu" and self.edition >= editions.CPU_HABITS
         knows_melting = cpu_rules and self.edition >= editions.MELTED
         melted = cpu.melted(program, phase) & number.keys() if knows_melting else set()
@@ -156,6 +157,7 @@ class Lowering:
                     closes=ends_sum or not copied.isdisjoint(kernel.outputs),
                     overwrites=scatters_in and bool(kernels.bases(node.inputs[:1])),
                     brings=tuple(brings.get(at, ())),
+                    is_tied=at in tied,
                     label=position[kernel.nodes[-1]],
                     source=kernel,
                 )
@@ -196,6 +198,7 @@ class Lowering:
             spot_bytes=cpu.SPOT_BYTES * (cpu_rules and self.edition >= editions.SPOT_COPIES),
             on_cpu=self.platform == "cpu",
             joins_stages=has_sections and not any(map(primitives.is_in_flight, values)),
+            spares_branches=self.program_edition >= editions.BRANCHES,
             edition=self.edition,
             values=values,
         )

@@ -42,11 +42,20 @@ class Reruns:
 
     def brings(self, op_of: Mapping[Node, int]) -> dict[int, list[int]]:
         """By op, its `Op.brings`."""
-        maker = {value: at for node, at in op_of.items() for value in node.outputs}
-        found: dict[int, list[int]] = collections.defaultdict(list)
+        found = self._compared(op_of)
         for rounding, nodes in self.followers.items():
             at = op_of[rounding]
             found[at] += [op_of[node] for node in nodes if op_of.get(node, at) != at]
+        return found
+
+    def tied(self, op_of: Mapping[Node, int]) -> set[int]:
+        """See `Op.is_tied`. A rounding's followers may be made again from its result."""
+        compared = ([at, *later] for at, later in self._compared(op_of).items() if later)
+        return {op_of[rounding] for rounding in self.followers}.union(*compared)
+
+    def _compared(self, op_of: Mapping[Node, int]) -> dict[int, list[int]]:
+        maker = {value: at for node, at in op_of.items() for value in node.outputs}
+        found: dict[int, list[int]] = collections.defaultdict(list)
         for first, *derived in self.chains:
             if first in maker:
                 found[maker[first]] += [maker[value] for value in derived if value in maker]

@@ -61,5 +61,7 @@ LOOP_OPERANDS = 12
 """`_graph/operands.py`. It goes by the edition of the program."""
 ROUNDINGS = 13
 """`_graph/roundings.py`: some roundings may run twice. It goes by the edition of the program."""
+BRANCHES = 13
+"""`Graph.spares_branches`. It goes by the edition of the program."""
 
 FIRST, LATEST = 1, 13

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jaxmem._planner.graph import Kind
-from jaxmem._planner.schedule import Schedule, Step
+from jaxmem._planner.graph import Kind, Step
+from jaxmem._planner.schedule import Schedule
 
 
 class Fused(NamedTuple):

@@ -42,10 +42,22 @@ class Op:
     """Whether it can write over its first input, though it is heavy."""
     brings: tuple[int, ...] = ()
     """Ops that have to be recomputed if this one is."""
+    is_tied: bool = False
+    """Whether its last bit counts, so that one pass must not read it from two reruns."""
     label: int = 0
     """Names the op in stored plans."""
     source: Any = dataclasses.field(default=None, compare=False)
     """What the op stands for. The planner does not look at it."""
+
+
+class Step(NamedTuple):
+    """One run of an op. A first run's buffers have their values' numbers; a rerun's are new."""
+
+    op: int
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    phase: int
+    again: bool = False
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -141,6 +153,8 @@ class Graph:
     """There, XLA melts less into reductions, and starts each op as early as it can."""
     joins_stages: bool = False
     """Whether it gains from running in sections, with fewer barriers."""
+    spares_branches: bool = True
+    """Whether the branches of a long elementwise function are kept out of memory."""
     edition: int = editions.LATEST
     values: Sequence[Any] = dataclasses.field(default=(), compare=False)
     """What each value stands for. The planner does not look at it."""
@@ -175,9 +189,8 @@ class Graph:
     @functools.cached_property
     def elementwise(self) -> frozenset[int]:
         """The ops that can melt into others, and whose results need not agree with each other."""
-        tied = {other for at, op in enumerate(self.ops) if op.brings for other in (at, *op.brings)}
-        light = (at for at, op in enumerate(self.ops) if op.kind <= Kind.DEAR)
-        return frozenset(at for at in light if len(self.ops[at].outputs) == 1) - tied
+        light = (at for at, op in enumerate(self.ops) if op.kind <= Kind.DEAR and not op.is_tied)
+        return frozenset(at for at in light if len(self.ops[at].outputs) == 1)
 
     @functools.cached_property
     def numbers(self) -> dict[Any, int]:

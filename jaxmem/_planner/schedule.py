@@ -9,27 +9,18 @@ import dataclasses
 import functools
 from collections import Counter
 from collections.abc import Iterator, Set
-from itertools import accumulate, pairwise
-from typing import NamedTuple
+from itertools import pairwise
 
-from jaxmem._planner.graph import Graph, Kind
+from jaxmem._planner.graph import Graph, Kind, Step
+from jaxmem._planner.remakes import remade
 
 _LONGEST_STAGE = 16  # So that a graph with no heavy ops has stages too.
+_LONGEST_FUNCTION = 128
+_MANY_BRANCHES = 3  # Times the bytes of the function's operands.
 _SCALAR_BYTES = 16
-_MUCH_SMALLER = 16
 
 Chunks = tuple[tuple[int, int], ...]
 """Of each, its first op and the one after its last. They do not overlap. See `chunks.py`."""
-
-
-class Step(NamedTuple):
-    """One run of an op. A first run's buffers have their values' numbers; a rerun's are new."""
-
-    op: int
-    inputs: tuple[int, ...]
-    outputs: tuple[int, ...]
-    phase: int
-    again: bool = False
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -54,8 +45,8 @@ def build(graph: Graph, recomputed: Set[int], chunks: Chunks = ()) -> Schedule:
     """Reruns each op of `recomputed` as late as possible, in each phase that needs it."""
     origin = list(range(len(graph.sizes)))
     steps = _with_reruns(graph, _closed(graph, recomputed), chunks, origin)
-    steps = _without_dead(graph, _remade(graph, steps, origin))
-    stages = _split(graph, [step for step in steps if not graph.ops[step.op].tail])
+    steps = _without_dead(graph, remade(graph, steps, origin))
+    stages = _split(graph, [step for step in steps if not graph.ops[step.op].tail], origin)
     _place_tail(graph, stages, [step for step in steps if graph.ops[step.op].tail])
     stages = [stage for stage in stages if stage]
     turn = next((i for i, stage in enumerate(stages) if stage[0].op == graph.turn), None)
@@ -159,53 +150,6 @@ def _with_reruns(
     return steps
 
 
-def _remade(graph: Graph, steps: list[Step], origin: list[int]) -> list[Step]:
-    """Repeats an elementwise rerun after a heavy op, if its operands wait there in any case.
-
-    That is what XLA's fusion does where there are no barriers. Otherwise an activation function's
-    input, its result and all between them would wait side by side.
-    """
-    ops, sizes = graph.ops, graph.sizes
-    stretches = list(accumulate([ops[step.op].kind == Kind.HEAVY for step in steps], initial=0))
-    last = {b: at for step, at in zip(steps, stretches, strict=False) for b in step.inputs}
-    makers: dict[int, Step] = {}
-    latest: dict[int, tuple[int, int]] = {}  # A buffer's newest stand-in, and when it was made.
-    remade: list[Step] = []
-
-    def can_remake(buffer: int, stretch: int, depth: int = _LONGEST_STAGE) -> bool:
-        return (
-            buffer in makers
-            and depth > 0
-            and all(
-                last[source] >= stretch
-                or source in graph.lasting
-                or sizes[origin[source]] * _MUCH_SMALLER <= sizes[origin[buffer]]
-                or can_remake(source, stretch, depth - 1)
-                for source in makers[buffer].inputs
-            )
-        )
-
-    def read(buffer: int, stretch: int) -> int:
-        if buffer not in makers:
-            return buffer
-        if latest[buffer][1] < stretch and can_remake(buffer, stretch):
-            inputs = tuple([read(source, stretch) for source in makers[buffer].inputs])
-            remade.append(makers[buffer]._replace(inputs=inputs, outputs=(len(origin),)))
-            latest[buffer] = len(origin), stretch
-            origin.append(origin[buffer])
-        return latest[buffer][0]
-
-    for step, stretch in zip(steps, stretches, strict=False):
-        if makers.keys().isdisjoint(step.inputs):
-            remade.append(step)
-        else:
-            inputs = tuple([read(buffer, stretch) for buffer in step.inputs])
-            remade.append(Step(step.op, inputs, *step[2:]))
-        if step.again and step.op in graph.elementwise:
-            makers[step.outputs[0]], latest[step.outputs[0]] = step, (step.outputs[0], stretch)
-    return remade
-
-
 def _without_dead(graph: Graph, steps: list[Step]) -> list[Step]:
     needed = set(graph.outputs)
     live = []
@@ -216,11 +160,23 @@ def _without_dead(graph: Graph, steps: list[Step]) -> list[Step]:
     return live[::-1]
 
 
-def _split(graph: Graph, steps: list[Step]) -> list[list[Step]]:
+def _split(graph: Graph, steps: list[Step], origin: list[int]) -> list[list[Step]]:
     last_reader = {buffer: step for step in steps for buffer in step.inputs}
     stages: list[list[Step]] = [[]]
     made: set[int] = set()  # In the open stage.
     phase, epilogues = 0, _epilogues(graph, steps)
+
+    def is_mid_function(at: int) -> bool:
+        """Whether a barrier after this step would put many branches of one fusion in memory."""
+        stage = stages[-1]
+        is_light = all(graph.ops[step.op].kind <= Kind.DEAR for step in stage)
+        if not (graph.spares_branches and is_light and len(stage) < _LONGEST_FUNCTION):
+            return False
+        soon = {step for step in steps[at + 1 : at + _LONGEST_FUNCTION] if step.phase == phase}
+        parted = sum(graph.sizes[origin[b]] for b in made if last_reader.get(b) in soon)
+        given = {buffer for step in stage for buffer in step.inputs} - made
+        return parted > _MANY_BRANCHES * sum(graph.sizes[origin[buffer]] for buffer in given)
+
     for at, step in enumerate(steps):
         is_heavy = graph.ops[step.op].kind == Kind.HEAVY
         # XLA would fuse the making of such an operand into the heavy op, and so hold it twice.
@@ -232,7 +188,8 @@ def _split(graph: Graph, steps: list[Step]) -> list[list[Step]]:
         stages[-1].append(step)
         made.update(step.outputs)
         closes = is_heavy or graph.ops[step.op].closes or at in epilogues
-        if (closes or len(stages[-1]) >= _LONGEST_STAGE) and at + 1 not in epilogues:
+        closes = closes or (len(stages[-1]) >= _LONGEST_STAGE and not is_mid_function(at))
+        if closes and at + 1 not in epilogues:
             made = set()
             stages.append([])
     return [stage for stage in stages if stage] + [[]]

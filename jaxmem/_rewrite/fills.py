@@ -14,8 +14,7 @@ from jaxmem._graph import primitives, purity
 from jaxmem._graph.bodies import Role, roles
 from jaxmem._graph.program import Node, Value
 from jaxmem._planner import editions
-from jaxmem._planner.graph import Graph, Kind
-from jaxmem._planner.schedule import Step
+from jaxmem._planner.graph import Graph, Kind, Step
 
 ZERO = Value(jax.core.ShapedArray((), bool), constant=np.False_)
 """What a scan's stacks are filled with."""

@@ -8,8 +8,8 @@ from collections import Counter
 from collections.abc import Container, Hashable, Sequence
 
 from jaxmem._planner import editions
+from jaxmem._planner.graph import Step
 from jaxmem._planner.plans import GraphPlan
-from jaxmem._planner.schedule import Step
 
 
 def unmerged(plan: GraphPlan, section: Sequence[Step], leaving: Container[int]) -> set[Step]:

@@ -10,9 +10,9 @@ from typing import Any
 import jax
 
 from jaxmem._graph.program import Node, Value
+from jaxmem._planner.graph import Step
 from jaxmem._planner.offload import Copy
 from jaxmem._planner.plans import GraphPlan, NestPlan, PairPlan
-from jaxmem._planner.schedule import Step
 from jaxmem._rewrite import fills, matrices, siblings
 from jaxmem._rewrite.replay import Scope, bind_if_sound
 from jaxmem._rewrite.substitutes import Substitute

@@ -243,6 +243,22 @@ def test_a_plan_has_the_roundings_that_it_was_stored_with(name, rounds):
     assert_close(fitted(*args), jax.jit(quantized)(*args))
 
 
+def forking(weights, x):
+    def loss(weights, x):
+        y = jax.lax.dot(x, weights[0])
+        y = jax.lax.mul(jax.lax.exp(y), jax.lax.exp(jax.lax.neg(y)))
+        return jax.lax.reduce_sum(jax.lax.sin(jax.lax.dot(y, weights[1])), (0, 1))
+
+    return jax.value_and_grad(loss)(weights, x)
+
+
+@pytest.mark.parametrize(("name", "runs"), [("edition-12-forks", 2), ("edition-13-forks", 4)])
+def test_a_plan_remakes_the_branches_that_it_was_stored_with(name, runs):
+    fitted = jaxmem.fit(forking, policy=policies.RECOMPUTE_ALL, plan=FIXTURES / f"{name}.json")
+    assert str(fitted.trace(*unstacked(2)).jaxpr).count("= exp ") == 2 * runs
+    assert_close(fitted(*unstacked(2))[0], jax.jit(forking)(*unstacked(2))[0])
+
+
 def widening(weights, x):
     def loss(weights, x):
         for w in weights:
