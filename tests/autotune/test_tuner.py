@@ -104,6 +104,7 @@ def test_a_step_that_fails_is_not_counted_and_its_candidate_is_not_run_again():
     assert bench.run("xxx") == "aaa"
 
 
+@pytest.mark.slow
 def test_two_processes_run_the_same_candidates_and_keep_the_same_winner():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -26,12 +26,13 @@ from tests.support import (
 SMALL = {"layers": 3, "width": 32, "heads": 2, "batch": 4, "length": 128, "vocabulary": 64}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "model",
     [
-        pytest.param(GPT(**SMALL), marks=pytest.mark.slow),
+        GPT(**SMALL),
         GPT(**SMALL, scanned=True),
-        pytest.param(ResNet((2, 1), channels=8, batch=8, side=16), marks=pytest.mark.slow),
+        ResNet((2, 1), channels=8, batch=8, side=16),
     ],
     ids=["unrolled", "scanned", "resnet"],
 )
@@ -48,12 +49,14 @@ def test_every_budget_from_the_plain_peak_down_to_min_holds(model):
         assert_close(fitted(*args), plain(*args))
 
 
+@pytest.mark.slow
 def test_the_eight_block_gpt_needs_at_most_45_mib_of_temporaries():
     model = GPT()
     shapes = jax.eval_shape(lambda: (model.init(), model.data()))
     assert temporaries(jaxmem.fit(gradient(model), "min"), *shapes) <= 45 * 2**20
 
 
+@pytest.mark.slow
 def test_a_whole_step_with_donation_trains_as_the_plain_one():
     model, optimizer = GPT(**SMALL, scanned=True), optax.sgd(0.1, momentum=0.9)
     step, data = train_step(model, optimizer), model.data()
@@ -124,6 +127,7 @@ def test_an_unreachable_budget_is_refused_before_anything_runs():
     assert peak(fit(error.lowest_bytes), weights, x) <= error.lowest_bytes
 
 
+@pytest.mark.slow
 def test_the_saving_shows_in_the_peak_resident_memory():
     code = """
         import re, sys
@@ -161,6 +165,7 @@ def test_running_out_at_run_time_says_what_is_free_and_what_to_try():
     assert 0 < advice <= free <= 2**30
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_scanned", [False, True])
 def test_at_the_peak_of_a_checkpoint_per_block_it_recomputes_less(is_scanned):
     model = GPT(**SMALL, scanned=is_scanned)
@@ -172,6 +177,7 @@ def test_at_the_peak_of_a_checkpoint_per_block_it_recomputes_less(is_scanned):
     assert_close(fitted(*args), plain(*args))
 
 
+@pytest.mark.slow
 def test_at_the_peak_of_nested_checkpoints_unrolled_layers_recompute_less():
     def loss(weights, x, wrap):
         return (through(lambda x, w: x + jnp.sin(x @ w) @ w.T, x, weights, wrap) ** 2).mean()
@@ -204,6 +210,7 @@ def test_just_below_the_peak_of_saved_dots_a_long_scan_reruns_few_of_them():
     assert matmul_flops(fitted, *args) < 1.1 * matmul_flops(jax.jit(step), *args)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(512, 512), (2, 256, 512)])
 def test_a_constant_factor_before_a_softmax_takes_no_array_of_its_own(shape):
     def leanest(scale):

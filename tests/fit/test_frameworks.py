@@ -43,6 +43,7 @@ def equinox_model(depth):
     return eqx.nn.Sequential([eqx.nn.Dropout(0.1), mlp])
 
 
+@pytest.mark.slow
 def test_an_equinox_model_with_functions_and_numbers_as_leaves():
     args = equinox_model(LAYERS), normal(0, BATCH, WIDTH), jax.random.key(1)
     fitted, plain = jaxmem.fit(equinox_step, "min"), eqx.filter_jit(equinox_step)

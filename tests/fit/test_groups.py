@@ -56,6 +56,7 @@ def test_any_geometry(seed):
     assert matmul_flops(fitted, w, x) == matmul_flops(plain, w, x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", [unrolled, scanned])
 def test_wide_depthwise_layers_need_no_array_of_all_pairs_of_channels(form):
     weights, x = normal(0, 6, 256, 1, 5, 5) / 5, normal(1, 2, 256, 6, 6)

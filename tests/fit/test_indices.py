@@ -22,6 +22,7 @@ def pooling(x, w):
     return x + 0.3 * jnp.sin(most)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("block", [sorting, pooling])
 def test_memory_does_not_grow_with_the_number_of_layers(block):
     step, (weights, x) = jax.grad(unrolled(block)), unstacked(9)

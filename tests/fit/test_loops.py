@@ -55,6 +55,7 @@ def test_a_scan_of_length_one_and_scalar_residuals():
     assert_saves(jax.grad(loss), *stack(16), share=1 / 2, recompute=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", [unrolled, scanned])
 def test_gradient_accumulation_inside_a_scan(form):
     def step(weights, microbatches):
@@ -111,6 +112,7 @@ def _rnn(length):
     return jax.value_and_grad(loss), (normal(0, 32, 32) / 6, normal(1, 64, 32), normal(2, length))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("offload", [False, True])
 def test_a_long_scan_grows_no_faster_than_the_root_of_its_length(offload):
     used = []
@@ -121,6 +123,7 @@ def test_a_long_scan_grows_no_faster_than_the_root_of_its_length(offload):
     assert used[1] <= 2.1 * used[0]
 
 
+@pytest.mark.slow
 def test_the_outputs_of_recurrent_layers_are_not_all_there_from_the_start():
     def recur(x, w):
         return jax.lax.scan(lambda h, u: (jnp.tanh(h @ w + u),) * 2, x[0], x)[1]
@@ -131,6 +134,7 @@ def test_the_outputs_of_recurrent_layers_are_not_all_there_from_the_start():
     assert temporaries(fitted, *args) < 6 * x.nbytes
 
 
+@pytest.mark.slow
 def test_nor_are_those_of_layers_that_map_a_checkpoint_over_chunks():
     def block(x, w):
         return x + jax.lax.map(jax.checkpoint(lambda chunk: layer(chunk, w)), x @ w) / 9

@@ -179,6 +179,7 @@ def test_a_callback_in_each_layer_happens_once_and_in_order(kind, form, make):
     assert in_order(seen) == in_order(float(w[0, 0]) for w in args[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("form", "make"), [(unrolled, unstacked), (scanned, stack)])
 def test_a_ref_is_added_to_once(form, make):
     def step(weights, x, count):

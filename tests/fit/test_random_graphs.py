@@ -8,6 +8,7 @@ import hypothesis.strategies as st
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import jaxmem
 from jaxmem._fit.call import Call
@@ -62,6 +63,7 @@ def seeded(examples):
     )
 
 
+@pytest.mark.slow
 @seeded(5)
 @hypothesis.given(st.integers(0, 10**6), st.sampled_from([0.9, 0.7, 0.5]), st.booleans())
 def test_results_are_equal_and_the_budget_is_kept(seed, share, offload):

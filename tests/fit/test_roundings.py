@@ -41,6 +41,7 @@ def quantized(quantize):
     return block
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("quantize", "model", "inputs"),
     [

@@ -80,6 +80,7 @@ def test_the_same_shapes_under_another_sharding_are_planned_again():
         assert peak(fitted, weights, x) <= budget
 
 
+@pytest.mark.slow
 def test_two_processes_arrive_at_the_same_plan_and_fail_together(free_port, tmp_path):
     code = """
         import contextlib, hashlib, os, sys

@@ -343,6 +343,7 @@ def test_damaged_decisions_are_refused(plan):
         jaxmem.fit(STEP, plan=deciding(plan, data)).plan(*stack(8))
 
 
+@pytest.mark.slow
 def test_a_second_process_starts_with_no_search_and_one_compile(cache):
     code = """
         import logging

@@ -10,6 +10,7 @@ from tests.pipeline.checks import piped, unpipelined
 from tests.support import assert_close
 
 
+@pytest.mark.slow
 def test_live_bytes_under_1f1b_agree_with_simulate_and_do_not_grow():
     few, many = (activations_held("1f1b", count, rows=64, width=4) for count in (8, 64))
     assert [int(x + 0.01) for x in few] == [4, 3, 2, 1]

@@ -1,3 +1,5 @@
+import pytest
+
 from tests.support import finish, start
 
 WORKER = """
@@ -39,6 +41,7 @@ WORKER = """
 """
 
 
+@pytest.mark.slow
 def test_two_processes_give_the_unpipelined_gradients_and_fail_together(free_port):
     workers = [start(WORKER, free_port, process) for process in range(2)]
     try:

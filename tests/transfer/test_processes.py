@@ -2,6 +2,8 @@
 
 import signal
 
+import pytest
+
 from tests.support import finish, start
 from tests.transfer.helpers import needs_proc
 
@@ -62,6 +64,7 @@ def test_a_killed_process_leaves_no_file(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_each_process_moves_its_own_shards(free_port):
     code = """
     import sys
