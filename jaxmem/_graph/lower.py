@@ -125,7 +125,7 @@ class Lowering:
             return tuple(number[value] for value in kernels.bases(these))
 
         ops, pairs, nests = [], [], []
-        brings, tied = reruns.brings(op_of), reruns.tied(op_of)
+        brings, tied = reruns.brings(op_of), reruns.tied(op_of, on_cpu=self.platform == "cpu")
         cpu_rules = self.platform == "cpu" and self.edition >= editions.CPU_HABITS
         knows_melting = cpu_rules and self.edition >= editions.MELTED
         melted = cpu.melted(program, phase) & number.keys() if knows_melting else set()

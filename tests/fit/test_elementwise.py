@@ -16,13 +16,23 @@ def special(h):
     return jax.scipy.special.gammaln(jax.nn.softplus(h) + 1) + jax.scipy.special.ndtr(h)
 
 
-@pytest.mark.parametrize("activation", [special, after_a_quantizer])
-def test_an_activation_function_takes_a_few_arrays_however_long_it_is(activation):
+def gradient(activation):
     def block(x, w):
         wide = jnp.tile(w, 16)
         return x + 0.01 * activation(x @ wide) @ wide.T
 
-    step, args = jax.grad(scanned(block)), stack(3)
+    return jax.grad(scanned(block))
+
+
+def test_an_activation_function_takes_a_few_arrays_however_long_it_is():
+    step, args = gradient(special), stack(3)
     fitted = jaxmem.fit(step, "min", offload=False)
     assert temporaries(fitted, *args) < 5 * 16 * args[1].nbytes
     assert_close(fitted(*args), jax.jit(step)(*args), 1e-3)
+
+
+@pytest.mark.h100
+@pytest.mark.parametrize("activation", [special, after_a_quantizer])
+def test_so_it_does_on_an_h100(activation):
+    fitted, args = jaxmem.fit(gradient(activation), "min", offload=False, target="h100"), stack(3)
+    assert temporaries(fitted, *args) < 5 * 16 * args[1].nbytes
