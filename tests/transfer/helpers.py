@@ -56,7 +56,10 @@ def fitted_update():
 
 
 def empty_pool():
-    gc.collect()
+    for device in jax.local_devices():
+        stats.settle(device)
+    if stats.of(jax.local_devices()).in_use_bytes:  # Late in a run, collecting takes a second.
+        gc.collect()
     for device in jax.local_devices():
         stats.settle(device)
         native.trim(device)
