@@ -1,6 +1,5 @@
 """What is different on a CPU: mostly, where XLA needs more memory than its fusions suggest."""
 
-import collections
 import math
 from collections.abc import Iterable, Iterator, Mapping
 
@@ -9,7 +8,7 @@ import numpy as np
 
 from jaxmem._graph import primitives
 from jaxmem._graph.kernels import Kernel
-from jaxmem._graph.program import Node, Program, Value
+from jaxmem._graph.program import Node, Program, Value, readers_of
 from jaxmem._planner.graph import Kind
 
 CACHE_BYTES = 2**20
@@ -44,10 +43,7 @@ def melted(program: Program, phase: Mapping[Node, int]) -> set[Value]:
 
     XLA can run the two as one kernel, if no barrier comes between them.
     """
-    readers: dict[Value, list[Node]] = collections.defaultdict(list)
-    for node in program.nodes:
-        for value in node.inputs:
-            readers[value].append(node)
+    readers = readers_of(program.nodes)
 
     def is_summed(value: Value, hops: int) -> bool:
         return any(

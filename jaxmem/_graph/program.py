@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -95,6 +95,15 @@ class Node:
         return [
             p for p in parts if p not in ("checkpoint", "rematted_computation") and "->" not in p
         ]
+
+
+def readers_of(nodes: Iterable[Node]) -> dict[Value, list[Node]]:
+    """For any value, those of `nodes` that read it, once for each time that they do."""
+    found = collections.defaultdict(list)
+    for node in nodes:
+        for value in node.inputs:
+            found[value].append(node)
+    return found
 
 
 @dataclasses.dataclass(eq=False)

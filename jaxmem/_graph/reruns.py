@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Mapping
 
 from jaxmem._graph import comparisons, primitives, roundings
@@ -30,7 +31,7 @@ class Reruns:
         once |= comparisons.thresholds(program) | roundings.remainders(program)
         return cls(list(comparisons.chains(program)), once, followers)
 
-    @property
+    @functools.cached_property
     def exact(self) -> set[Value]:
         """The values whose last bit counts, so that no other value can stand in for them."""
         return {value for chain in self.chains for value in chain} | self.once

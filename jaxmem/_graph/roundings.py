@@ -12,7 +12,7 @@ from itertools import filterfalse
 import jax.numpy as jnp
 
 from jaxmem._graph import primitives
-from jaxmem._graph.program import Node, Program, Value
+from jaxmem._graph.program import Node, Program, Value, readers_of
 from jaxmem._planner.graph import Kind
 
 _MOST_FOLLOWERS = 100
@@ -42,10 +42,9 @@ def followers(
     roundings: Set[Node], program: Program, phase: Mapping[Node, int]
 ) -> dict[Node, list[Node]]:
     """For each that may run twice, the nodes between it and the matmuls that sum what it gives."""
-    readers: dict[Value, list[Node]] = collections.defaultdict(list)
-    for node in program.nodes:
-        for value in node.inputs:
-            readers[value].append(node)
+    if not roundings:
+        return {}
+    readers = readers_of(program.nodes)
     position = {node: at for at, node in enumerate(program.nodes)}
     leaving = {*program.outputs, *(v for n in program.nodes if not n.is_function for v in n.inputs)}
 

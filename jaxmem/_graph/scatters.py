@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxmem._graph import primitives
-from jaxmem._graph.program import Node, Program, Value
+from jaxmem._graph.program import Node, Program, Value, readers_of
 
 _Phases = dict[Node, int]
 """In the order of the nodes."""
@@ -55,10 +55,7 @@ def _with_late_slices(phase: _Phases) -> _Phases:
 
     One split for all would hold that gradient twice.
     """
-    readers: dict[Value, list[Node]] = collections.defaultdict(list)
-    for node in phase:
-        for value in node.inputs:
-            readers[value].append(node)
+    readers = readers_of(phase)
     before: dict[Node, list[Node]] = collections.defaultdict(list)
     gone = set()
     for node in phase:
