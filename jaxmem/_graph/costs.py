@@ -4,7 +4,7 @@ device; being fixed, they also give every process of a job the same plan.
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxmem._graph import primitives
@@ -74,15 +74,18 @@ def matmul_flops(node: Node) -> float:
     return 2 * result.aval.size * depth / max(parts, 1)
 
 
-def seconds(nodes: Sequence[Node], touched: Sequence[Value], rates: Rates) -> float:
-    """Of nodes that run as one kernel, which reads and writes `touched`."""
+def seconds(arithmetic: float, touched: Sequence[Value], rates: Rates) -> float:
+    """Of a kernel that reads and writes `touched`."""
     traffic = sum(value.nbytes for value in touched) / rates.memory_bytes
-    return rates.op_seconds + max(traffic, arithmetic(nodes, rates))
+    return rates.op_seconds + max(traffic, arithmetic)
 
 
-def arithmetic(nodes: Sequence[Node], rates: Rates) -> float:
-    """Their seconds if memory took no time."""
-    return sum(_arithmetic(node, rates) for node in nodes)
+def arithmetic(nodes: Sequence[Node], rates: Rates, slow: Mapping[Node, int]) -> float:
+    """Their seconds if memory took no time. `slow` has the FLOPs of those that take more here."""
+    return sum(
+        slow[node] / rates.vector_flops if node in slow else _arithmetic(node, rates)
+        for node in nodes
+    )
 
 
 def _arithmetic(node: Node, rates: Rates) -> float:

@@ -19,6 +19,7 @@ from jaxmem._graph import (
     purity,
     rows,
     scatters,
+    slow_ops,
 )
 from jaxmem._graph.bodies import Role, passed_in, roles
 from jaxmem._graph.kernels import Kernel, Kernels
@@ -131,8 +132,10 @@ class Lowering:
         melted = cpu.melted(program, phase) & number.keys() if knows_melting else set()
         knows_rows = self.platform == "gpu" and self.edition >= editions.ROW_STATISTICS
         statistics = rows.statistics(program.nodes) if knows_rows else {}
+        slow = slow_ops.flops(program) if cpu_rules and self.edition >= editions.SLOW_OPS else {}
         for at, kernel in enumerate(kernels.kernels):
             node, inputs = kernel.nodes[0], kernels.inputs(kernel)
+            arithmetic = 0.0 if node is turn else costs.arithmetic(kernel.nodes, self.rates, slow)
             kind = max(primitives.kind(member) for member in kernel.nodes)
             if kind == Kind.REDUCE and kernel.outputs[0] in statistics:
                 kind = Kind.DEAR
@@ -146,10 +149,10 @@ class Lowering:
                     numbers(inputs),
                     numbers(kernel.outputs),
                     kind,
-                    0.0 if node is turn else self._seconds(kernel, inputs),
+                    0.0 if node is turn else self._seconds(kernel, inputs, arithmetic),
                     phase[node],
                     flops=costs.matmul_flops(node),
-                    least_seconds=0 if node is turn else self._least_seconds(kernel),
+                    least_seconds=0 if self._is_timed_by_body(node) else arithmetic,
                     workspace=max(laid_out, cpu.workspace(kernel) if cpu_rules else 0),
                     pure=not purity.has_effect(node.eqn),
                     repeatable=reruns.allows(kernel) and node not in tail,
@@ -220,17 +223,14 @@ class Lowering:
             found = gpu.matrices(program.nodes)
         return {v: axes for v, axes in found.items() if v.node and self.is_placed(v)}
 
-    def _seconds(self, kernel: Kernel, inputs: Sequence[Value]) -> float:
+    def _seconds(self, kernel: Kernel, inputs: Sequence[Value], arithmetic: float) -> float:
         first = kernel.nodes[0]
         is_excerpt = first.name in ("gather", "slice", "dynamic_slice")  # Reads only what it gives.
         read = [v for v in inputs if not (is_excerpt and v is first.inputs[0])]
-        return costs.seconds(kernel.nodes, [*read, *kernel.outputs], self.rates)
+        return costs.seconds(arithmetic, [*read, *kernel.outputs], self.rates)
 
-    def _least_seconds(self, kernel: Kernel) -> float:
-        has_body = kernel.nodes[0].bodies or kernel.nodes[0].joint
-        if has_body and self.edition >= editions.LOOP_TIMES:
-            return 0
-        return costs.arithmetic(kernel.nodes, self.rates)
+    def _is_timed_by_body(self, node: Node) -> bool:
+        return bool(node.bodies or node.joint) and self.edition >= editions.LOOP_TIMES
 
     def _pair(
         self,

@@ -63,5 +63,7 @@ ROUNDINGS = 13
 """`_graph/roundings.py`: some roundings may run twice. It goes by the edition of the program."""
 BRANCHES = 13
 """`Graph.spares_branches`. It goes by the edition of the program."""
+SLOW_OPS = 14
+"""`_graph/slow_ops.py`, on a CPU."""
 
-FIRST, LATEST = 1, 13
+FIRST, LATEST = 1, 14

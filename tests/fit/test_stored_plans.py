@@ -259,6 +259,24 @@ def test_a_plan_remakes_the_branches_that_it_was_stored_with(name, runs):
     assert_close(fitted(*unstacked(2))[0], jax.jit(forking)(*unstacked(2))[0])
 
 
+def cumulative(weights, x):
+    def loss(weights, x):
+        for w in weights:
+            x = jax.lax.cumsum(jax.lax.sin(jax.lax.dot(x, w)), 1)
+        return jax.lax.reduce_sum(x, (0, 1))
+
+    return jax.grad(loss)(weights, x)
+
+
+@pytest.mark.parametrize(("name", "overlap"), [("edition-13-sums", True), ("edition-14", False)])
+def test_a_plan_times_its_copies_by_the_prices_that_it_was_stored_with(name, overlap):
+    fitted = jaxmem.fit(cumulative, policy=policies.OFFLOAD_DOTS, plan=FIXTURES / f"{name}.json")
+    args = unstacked(4, batch=4096)
+    calls = re.findall(r"@jaxmem_store_(start|done)", fitted.lower(*args).as_text())
+    assert len(calls) == 8 and (calls[:2] == ["start", "start"]) == overlap
+    assert_close(fitted(*args), jax.jit(cumulative)(*args))
+
+
 def widening(weights, x):
     def loss(weights, x):
         for w in weights:
