@@ -40,6 +40,14 @@ def passed_in(node: Node) -> list[tuple[Value, Role]]:
     return list(zip(node.inputs[len(node.inputs) - len(taken) :], taken, strict=True))
 
 
+def entering(node: Node, at: int) -> list[tuple[Value, Value, Role]]:
+    """What one of the node's bodies is given, in either half of a pair, and the value outside."""
+    given = list(zip(node.inside[at].inputs, passed_in(node), strict=True))
+    if joint := node.joint:
+        given += zip(joint.ways[at].turn.outputs, passed_in(joint.backward), strict=True)
+    return [(inner, outer, role) for inner, (outer, role) in given]
+
+
 def jaxprs(node: Node) -> list[Any]:
     """The jaxprs that the planner may rewrite. Others, such as a kernel's, stay as they are."""
     params = node.eqn.params

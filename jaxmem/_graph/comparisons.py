@@ -8,7 +8,7 @@ from collections.abc import Iterator, Set
 from typing import NamedTuple
 
 from jaxmem._graph import primitives
-from jaxmem._graph.bodies import Role, passed_in
+from jaxmem._graph.bodies import Role, entering
 from jaxmem._graph.program import Node, Program, Value
 
 _REACH = 4  # In ops that are not views.
@@ -87,10 +87,8 @@ def _from_outside(node: Node, body: Program, source: dict[Value, Value]) -> Iter
 
 def _sources(node: Node, at: int) -> dict[Value, Value]:
     """For what one of the node's bodies is given, but for carries, the value outside."""
-    given = list(zip(node.inside[at].inputs, passed_in(node), strict=True))
-    if joint := node.joint:
-        given += zip(joint.ways[at].turn.outputs, passed_in(joint.backward), strict=True)
-    return {inner: primitives.base(outer) for inner, (outer, role) in given if role != Role.CARRY}
+    given = entering(node, at)
+    return {inner: primitives.base(outer) for inner, outer, role in given if role != Role.CARRY}
 
 
 def _chain(test: _Test) -> list[Value] | None:

@@ -7,7 +7,7 @@ from jax.extend import core
 from jax.interpreters import partial_eval
 
 from jaxmem import _compat
-from jaxmem._graph import pairs, purity, repeats
+from jaxmem._graph import numbers, pairs, purity, repeats
 from jaxmem._graph.bodies import jaxprs
 from jaxmem._graph.flatten import Context, Flattener, fresh_inputs, tidy
 from jaxmem._graph.program import Joined, Node, Program
@@ -25,7 +25,9 @@ def build(jaxpr: Any, edition: int = editions.LATEST) -> Program:
     builder = _Builder(
         joins_conds=is_recent, hands_over=is_recent, repeats_kernels=edition >= editions.KERNELS
     )
-    return builder.body(core.ClosedJaxpr(pruned, list(consts)), Context())
+    program = builder.body(core.ClosedJaxpr(pruned, list(consts)), Context())
+    numbers.mark(program)
+    return program
 
 
 def depends_on_edition(program: Program) -> bool:
@@ -50,7 +52,9 @@ def join_passes(forward: Any, backward: Any, results: int) -> Joined:
     outputs = flattener.inline(backward, saved + operands, Context(level=1))
     # The user may still `vmap` this. Every branch of a `cond` then runs, and would run its copies.
     builder = _Builder(joins_conds=False, hands_over=True)
-    return builder.joined(Joined(Program(inputs, flattener.nodes, outputs), turn))
+    joined = builder.joined(Joined(Program(inputs, flattener.nodes, outputs), turn))
+    numbers.mark(joined.body)
+    return joined
 
 
 @dataclasses.dataclass(frozen=True)

@@ -23,6 +23,8 @@ class Value:
     names: set[str] = dataclasses.field(default_factory=set)
     """Those given by `checkpoint_name`."""
     enters_checkpoint: bool = False
+    number: float | None = None
+    """What each element is, if that follows from constants. See `numbers.mark`."""
 
     @property
     def is_array(self) -> bool:

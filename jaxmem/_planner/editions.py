@@ -65,5 +65,7 @@ BRANCHES = 13
 """`Graph.spares_branches`. It goes by the edition of the program."""
 SLOW_OPS = 14
 """`_graph/slow_ops.py`, on a CPU."""
+CONSTANTS = 14
+"""`_rewrite/constants.py`. It goes by the edition of the program."""
 
 FIRST, LATEST = 1, 14

@@ -10,7 +10,7 @@ from jaxmem import _compat
 from jaxmem._graph import purity
 from jaxmem._graph.program import Node, Program
 from jaxmem._planner.plans import GraphPlan, NestPlan, PairPlan
-from jaxmem._rewrite import conds, fills, scans, shard_maps, stacks
+from jaxmem._rewrite import conds, fills, scans, shard_maps, stacks, substitutes
 from jaxmem._rewrite.replay import Scope, as_written, bind_if_sound, zeros_of
 from jaxmem._rewrite.stages import Setting, Stages
 from jaxmem._rewrite.substitutes import Substitute
@@ -32,7 +32,7 @@ def emit(
 
 def setting(route: Route) -> Setting:
     """That of a schedule that no loop holds."""
-    return Setting(route, _run_inner)
+    return Setting(route, _run_inner, substitute=substitutes.on_any_device)
 
 
 def _run(program: Program, plan: GraphPlan, setting: Setting, *inputs: Any) -> list[Any]:

@@ -10,7 +10,7 @@ from jaxmem import _compat
 from jaxmem._graph.flatten import Context, Flattener, fresh_inputs
 from jaxmem._graph.program import Node, Value
 from jaxmem._planner import editions
-from jaxmem._rewrite import convolutions, groups, indices, matmuls, pooling, wide_pools
+from jaxmem._rewrite import constants, convolutions, groups, indices, matmuls, pooling, wide_pools
 from jaxmem._rewrite.replay import Scope, bind
 
 Substitute = Callable[[Node, Sequence[Any]], Sequence[Any]]
@@ -29,9 +29,15 @@ _FORMS = {
 """With the edition in which each came in. The first that applies is taken."""
 
 
+def on_any_device(node: Node) -> Substitute | None:
+    return constants.run if constants.applies(node) else None
+
+
 def find(
     node: Node, platform: str, is_placed: Callable[[Value], bool], edition: int
 ) -> Substitute | None:
+    if edition >= editions.CONSTANTS and (found := on_any_device(node)):
+        return found
     for since, form in _FORMS.get(platform, ()):
         if edition >= since and form.applies(node):
             suits_any_sharding = form in (indices, convolutions)

@@ -43,7 +43,7 @@ def count_slow(step, *args):
     return sum(len(slow_ops.flops(body)) for body in program.walk())
 
 
-@pytest.mark.parametrize("exponent", [1.0, 2.0, 3.0, 3.5])
+@pytest.mark.parametrize("exponent", [-1.0, 1.0, 2.0, 3.0, 3.5])
 def test_a_power_is_slow_only_if_xla_leaves_it_one(exponent):
     step, args = gradient(lambda h: h**exponent, scanned), inputs(scanned)
     assert count_slow(step, *args) == count_compiled("power", jax.jit(step), *args)
