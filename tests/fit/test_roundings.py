@@ -92,10 +92,7 @@ def with_a_scale_for_each_element(x, table, w):
 
 
 def by_a_branch(x, table, w):
-    def branch(wave):
-        return lambda: wave(saved(x @ w))
-
-    return jax.lax.cond(x.min() >= 1, branch(jnp.sin), branch(jnp.cos))
+    return saved(jax.lax.cond(x.min() >= 1, jnp.sin, jnp.cos, x @ w))
 
 
 def by_rows_in_a_scan(x, table, w):
