@@ -64,6 +64,21 @@ def test_a_remainder_is_taken_by_a_constant():
     assert_close(fitted(*args), jax.jit(step)(*args))
 
 
+def test_so_is_a_whole_quotient():
+    def block(x, w):
+        y = x @ w
+        level = (8 * y).astype(int)
+        return x + 0.1 * jnp.sin(y * (level // 3 + level % 5))
+
+    step, args = jax.grad(unrolled(block)), unstacked(1)
+    fitted = jaxmem.fit(step, policy=policies.KEEP_DOTS)
+    text = fitted.lower(*args).compile().as_text()
+    constants = re.findall(r"(%\S+) = \S+ broadcast\(%constant", text)
+    divisors = re.findall(r"= s32\S+ (?:remainder|divide)\(%\S+, (%[^)]+)\)", text)
+    assert divisors and set(divisors) <= set(constants)
+    assert_close(fitted(*args), jax.jit(step)(*args))
+
+
 def test_an_exponent_that_a_loop_changes_is_no_constant():
     def loss(weights, x):
         def body(carry, w):

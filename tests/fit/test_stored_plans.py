@@ -277,6 +277,23 @@ def test_a_plan_times_its_copies_by_the_prices_that_it_was_stored_with(name, ove
     assert_close(fitted(*args), jax.jit(cumulative)(*args))
 
 
+def cubes(weights, x):
+    def loss(weights, x):
+        for w in weights:
+            x = jax.lax.sin(jax.lax.pow(jax.lax.dot(x, w), 3.0))
+        return jax.lax.reduce_sum(x, (0, 1))
+
+    return jax.grad(loss)(weights, x)
+
+
+@pytest.mark.parametrize(("name", "powers"), [("edition-13-cubes", 3), ("edition-14-cubes", 0)])
+def test_a_plan_has_the_exponents_that_it_was_stored_with(name, powers):
+    fitted = jaxmem.fit(cubes, policy=policies.KEEP_DOTS, plan=FIXTURES / f"{name}.json")
+    args = unstacked(3)
+    assert fitted.lower(*args).compile().as_text().count(" power(") == powers
+    assert_close(fitted(*args), jax.jit(cubes)(*args))
+
+
 def widening(weights, x):
     def loss(weights, x):
         for w in weights:
