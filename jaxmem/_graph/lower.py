@@ -126,7 +126,8 @@ class Lowering:
             return tuple(number[value] for value in kernels.bases(these))
 
         ops, pairs, nests = [], [], []
-        brings, tied = reruns.brings(op_of), reruns.tied(op_of, on_cpu=self.platform == "cpu")
+        brings = reruns.brings(op_of)
+        tied = reruns.tied(op_of, brings, on_cpu=self.platform == "cpu")
         cpu_rules = self.platform == "cpu" and self.edition >= editions.CPU_HABITS
         knows_melting = cpu_rules and self.edition >= editions.MELTED
         melted = cpu.melted(program, phase) & number.keys() if knows_melting else set()

@@ -49,12 +49,14 @@ class Reruns:
             found[at] += [op_of[node] for node in nodes if op_of.get(node, at) != at]
         return found
 
-    def tied(self, op_of: Mapping[Node, int], *, on_cpu: bool) -> set[int]:
+    def tied(
+        self, op_of: Mapping[Node, int], brings: Mapping[int, list[int]], *, on_cpu: bool
+    ) -> set[int]:
         """See `Op.is_tied`. A rounding's followers may be made again from its result, but a CPU
         would write each of them out for the sum that gives a scale's gradient.
         """
-        brings = self.brings(op_of) if on_cpu else self._compared(op_of)
-        groups = ([at, *later] for at, later in brings.items() if later)
+        binding = brings if on_cpu else self._compared(op_of)
+        groups = ([at, *later] for at, later in binding.items() if later)
         return {op_of[rounding] for rounding in self.followers}.union(*groups)
 
     def _compared(self, op_of: Mapping[Node, int]) -> dict[int, list[int]]:
