@@ -46,6 +46,10 @@ def assert_saves(step, *args, share=1 / 3, tolerance=2e-4, **options):
     return fitted
 
 
+def count_compiled(op, step, *args):
+    return step.lower(*args).compile().as_text().count(f" {op}(")
+
+
 def normal(seed, *shape, dtype=jnp.float32):
     return jnp.asarray(np.random.default_rng(seed).standard_normal(shape), dtype)
 

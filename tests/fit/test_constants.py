@@ -11,35 +11,33 @@ from jax.sharding import PartitionSpec as P
 import jaxmem
 from jaxmem import policies
 from jaxmem._graph import loops
-from tests.support import assert_close, scanned, stack, unrolled, unstacked
+from tests.support import assert_close, count_compiled, scanned, stack, unrolled, unstacked
 
 
 def cubed(x, w):
     return x + 0.1 * jnp.tanh((x @ w) ** 3.0)
 
 
-def powers(step, *args):
-    return step.lower(*args).compile().as_text().count(" power(")
-
-
 @pytest.mark.parametrize(("loop", "inputs"), [(unrolled, unstacked), (scanned, stack)])
 def test_the_derivative_of_a_cube_is_a_product(loop, inputs):
     step, args = jax.grad(loop(cubed)), inputs(3)
     fitted = jaxmem.fit(step, "min", offload=False)
-    assert powers(fitted, *args) == powers(jax.jit(step), *args) == 0
+    assert (
+        count_compiled("power", fitted, *args) == count_compiled("power", jax.jit(step), *args) == 0
+    )
     assert_close(fitted(*args), jax.jit(step)(*args))
 
 
 @pytest.mark.h100
 def test_so_it_is_on_an_h100():
     fitted = jaxmem.fit(jax.grad(unrolled(cubed)), "min", offload=False, target="h100")
-    assert powers(fitted, *unstacked(3)) == 0
+    assert count_compiled("power", fitted, *unstacked(3)) == 0
 
 
 def test_and_under_a_checkpoint():
     block = lambda x, w: cubed(cubed(x, w), w)  # noqa: E731
     step = jax.jit(jax.grad(unrolled(jaxmem.checkpoint(block, policies.keep()))))
-    assert powers(step, *unstacked(3)) == 0
+    assert count_compiled("power", step, *unstacked(3)) == 0
     assert_close(step(*unstacked(3)), jax.jit(jax.grad(unrolled(block)))(*unstacked(3)))
 
 
@@ -49,7 +47,7 @@ def test_and_where_it_varies_over_a_mesh():
     with jax.set_mesh(mesh):
         step, args = jax.grad(unrolled(block)), unstacked(2)
         fitted = jaxmem.fit(step, "min", offload=False)
-        assert powers(fitted, *args) == 0
+        assert count_compiled("power", fitted, *args) == 0
         assert_close(fitted(*args), jax.jit(step)(*args))
 
 

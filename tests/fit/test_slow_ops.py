@@ -7,7 +7,7 @@ import pytest
 import jaxmem
 from benchmarks.measure import hand_jit
 from jaxmem._graph import loops, slow_ops
-from tests.support import assert_close, normal, peak, scanned, unrolled
+from tests.support import assert_close, count_compiled, normal, peak, scanned, unrolled
 
 LAYERS = 4
 
@@ -23,10 +23,6 @@ def gradient(activation, loop, wrap=lambda block: block):
 def inputs(loop):
     weights = normal(0, LAYERS, 32, 128) / 8, normal(1, LAYERS, 128, 32) / 8
     return (weights if loop is scanned else list(zip(*weights, strict=True))), normal(2, 2048, 32)
-
-
-def count_compiled(op, step, *args):
-    return step.lower(*args).compile().as_text().count(f" {op}(")
 
 
 @pytest.mark.parametrize(("op", "activation"), [("cbrt", jnp.cbrt), ("power", lambda h: h**0.7)])

@@ -15,7 +15,18 @@ from benchmarks.measure import matmul_flops
 from jaxmem import autotune, policies
 from jaxmem._fit import rates
 from tests.fit.test_small_bodies import scans
-from tests.support import ROOT, assert_close, finish, normal, peak, scanned, stack, start, unstacked
+from tests.support import (
+    ROOT,
+    assert_close,
+    count_compiled,
+    finish,
+    normal,
+    peak,
+    scanned,
+    stack,
+    start,
+    unstacked,
+)
 
 STEP, BUDGET = jax.grad(scanned()), 2**20
 FIXTURES = ROOT / "tests" / "fit" / "fixtures"
@@ -290,7 +301,7 @@ def cubes(weights, x):
 def test_a_plan_has_the_exponents_that_it_was_stored_with(name, powers):
     fitted = jaxmem.fit(cubes, policy=policies.KEEP_DOTS, plan=FIXTURES / f"{name}.json")
     args = unstacked(3)
-    assert fitted.lower(*args).compile().as_text().count(" power(") == powers
+    assert count_compiled("power", fitted, *args) == powers
     assert_close(fitted(*args), jax.jit(cubes)(*args))
 
 
