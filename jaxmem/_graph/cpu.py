@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxmem._graph import primitives
-from jaxmem._graph.kernels import Kernel
+from jaxmem._graph.kernels import Kernel, Kernels
 from jaxmem._graph.program import Node, Program, Value, readers_of
 from jaxmem._planner.graph import Kind
 
@@ -126,3 +126,21 @@ def sums_columns(node: Node) -> bool:
         return False
     axes = node.eqn.params.get("axes", ())
     return min(axes, default=0) + len(axes) < len(node.inputs[0].shape)
+
+
+def summed_later(kernels: Kernels, phase: Mapping[Node, int]) -> set[int]:
+    """The places of the kernels whose results a later pass reduces, as for a scale's gradient.
+
+    XLA writes such an operand out, so nothing is gained by making it once more.
+    """
+    latest = {
+        value: phase[kernel.nodes[0]]
+        for kernel in sorted(kernels.kernels, key=lambda kernel: phase[kernel.nodes[0]])
+        if primitives.kind(kernel.nodes[-1]) == Kind.REDUCE
+        for value in kernels.inputs(kernel)
+    }
+    return {
+        at
+        for at, kernel in enumerate(kernels.kernels)
+        if any(latest.get(value, 0) > phase[kernel.nodes[0]] for value in kernel.outputs)
+    }

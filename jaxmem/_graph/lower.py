@@ -1,7 +1,7 @@
 """Describes a program to the planner."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence, Set
 
 import jax
 import jax.numpy as jnp
@@ -126,8 +126,7 @@ class Lowering:
             return tuple(number[value] for value in kernels.bases(these))
 
         ops, pairs, nests = [], [], []
-        brings = reruns.brings(op_of)
-        tied = reruns.tied(op_of, brings, on_cpu=self.platform == "cpu")
+        brings, tied = reruns.brings(op_of), reruns.tied(op_of, self._settled(kernels, phase))
         cpu_rules = self.platform == "cpu" and self.edition >= editions.CPU_HABITS
         knows_melting = cpu_rules and self.edition >= editions.MELTED
         melted = cpu.melted(program, phase) & number.keys() if knows_melting else set()
@@ -207,6 +206,14 @@ class Lowering:
             values=values,
         )
         return demands.impose(graph, self.actions)
+
+    def _settled(self, kernels: Kernels, phase: Mapping[Node, int]) -> Container[int]:
+        """The ops that have just one rerun if they follow a rounding."""
+        if self.platform != "cpu":
+            return ()
+        if self.program_edition < editions.FOLLOWERS:
+            return range(len(kernels.kernels))
+        return cpu.summed_later(kernels, phase)
 
     def _copied(self, program: Program, compared: Set[Value]) -> set[Value]:
         """A copy stands in for its source, unless a rule saves that or it is compared exactly."""

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 from jaxmem._graph import comparisons, primitives, roundings
 from jaxmem._graph.kernels import Kernel
@@ -49,15 +49,14 @@ class Reruns:
             found[at] += [op_of[node] for node in nodes if op_of.get(node, at) != at]
         return found
 
-    def tied(
-        self, op_of: Mapping[Node, int], brings: Mapping[int, list[int]], *, on_cpu: bool
-    ) -> set[int]:
-        """See `Op.is_tied`. A rounding's followers may be made again from its result, but a CPU
-        would write each of them out for the sum that gives a scale's gradient.
+    def tied(self, op_of: Mapping[Node, int], settled: Container[int]) -> set[int]:
+        """See `Op.is_tied`. A rounding's followers may be made again from its result, unless
+        their ops are among the `settled`.
         """
-        binding = brings if on_cpu else self._compared(op_of)
-        groups = ([at, *later] for at, later in binding.items() if later)
-        return {op_of[rounding] for rounding in self.followers}.union(*groups)
+        followers = (op_of[n] for nodes in self.followers.values() for n in nodes if n in op_of)
+        groups = ([at, *later] for at, later in self._compared(op_of).items() if later)
+        roundings = {op_of[rounding] for rounding in self.followers}
+        return roundings.union(*groups, (at for at in followers if at in settled))
 
     def _compared(self, op_of: Mapping[Node, int]) -> dict[int, list[int]]:
         maker = {value: at for node, at in op_of.items() for value in node.outputs}

@@ -67,5 +67,7 @@ SLOW_OPS = 14
 """`_graph/slow_ops.py`, on a CPU."""
 CONSTANTS = 14
 """`_rewrite/constants.py`. It goes by the edition of the program."""
+FOLLOWERS = 15
+"""A CPU too remakes what follows a rounding. It goes by the edition of the program."""
 
-FIRST, LATEST = 1, 14
+FIRST, LATEST = 1, 15

@@ -24,8 +24,9 @@ def gradient(activation):
     return jax.grad(scanned(block))
 
 
-def test_an_activation_function_takes_a_few_arrays_however_long_it_is():
-    step, args = gradient(special), stack(3)
+@pytest.mark.parametrize("activation", [special, after_a_quantizer])
+def test_an_activation_function_takes_a_few_arrays_however_long_it_is(activation):
+    step, args = gradient(activation), stack(3)
     fitted = jaxmem.fit(step, "min", offload=False)
     assert temporaries(fitted, *args) < 5 * 16 * args[1].nbytes
     assert_close(fitted(*args), jax.jit(step)(*args), 1e-3)

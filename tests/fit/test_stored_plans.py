@@ -305,6 +305,25 @@ def test_a_plan_has_the_exponents_that_it_was_stored_with(name, powers):
     assert_close(fitted(*args), jax.jit(cubes)(*args))
 
 
+def gated_levels(weights, x):
+    def loss(weights, x):
+        y = jax.lax.dot(x, weights[0])
+        y = jax.lax.add(y, jax.lax.stop_gradient(jax.lax.round(y)))
+        y = jax.lax.dot(jax.lax.mul(y, jax.lax.exp(y)), weights[1])
+        return jax.lax.reduce_sum(y, (0, 1))
+
+    return jax.value_and_grad(loss)(weights, x)
+
+
+@pytest.mark.parametrize(("name", "runs"), [("edition-14-levels", 2), ("edition-15", 3)])
+def test_a_plan_remakes_the_followers_that_it_was_stored_with(name, runs):
+    fitted = jaxmem.fit(gated_levels, policy=policies.RECOMPUTE_ALL, plan=FIXTURES / f"{name}.json")
+    args = jax.tree.map(lambda x: np.round(4 * x) / 4, unstacked(2))
+    text = str(fitted.trace(*args).jaxpr)
+    assert (text.count("= round["), text.count("= exp ")) == (2, runs)
+    assert_close(fitted(*args), jax.jit(gated_levels)(*args))
+
+
 def widening(weights, x):
     def loss(weights, x):
         for w in weights:
