@@ -126,7 +126,8 @@ class Lowering:
             return tuple(number[value] for value in kernels.bases(these))
 
         ops, pairs, nests = [], [], []
-        brings, tied = reruns.brings(op_of), reruns.tied(op_of, self._settled(kernels, phase))
+        brings = reruns.brings(op_of)
+        tied = reruns.tied(kernels, op_of, self._settled(kernels, phase))
         cpu_rules = self.platform == "cpu" and self.edition >= editions.CPU_HABITS
         knows_melting = cpu_rules and self.edition >= editions.MELTED
         melted = cpu.melted(program, phase) & number.keys() if knows_melting else set()

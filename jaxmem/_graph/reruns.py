@@ -3,12 +3,15 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Container, Mapping
+from collections.abc import Container, Mapping, Set
 
 from jaxmem._graph import comparisons, primitives, roundings
-from jaxmem._graph.kernels import Kernel
+from jaxmem._graph.kernels import Kernel, Kernels
 from jaxmem._graph.program import Node, Program, Value
 from jaxmem._planner import editions
+from jaxmem._planner.graph import Kind
+
+_EXACT = primitives.names("abs max min neg")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,6 +22,7 @@ class Reruns:
     """The results of ops that could run twice, were they not making or following a choice here."""
     followers: dict[Node, list[Node]]
     """See `roundings.followers`."""
+    edition: int
 
     @classmethod
     def of(cls, program: Program, phase: Mapping[Node, int], edition: int) -> "Reruns":
@@ -29,7 +33,7 @@ class Reruns:
         followers = roundings.followers(free, program, phase)
         once = {value for node in searches - followers.keys() for value in node.outputs}
         once |= comparisons.thresholds(program) | roundings.remainders(program)
-        return cls(list(comparisons.chains(program)), once, followers)
+        return cls(list(comparisons.chains(program)), once, followers, edition)
 
     @functools.cached_property
     def exact(self) -> set[Value]:
@@ -49,14 +53,20 @@ class Reruns:
             found[at] += [op_of[node] for node in nodes if op_of.get(node, at) != at]
         return found
 
-    def tied(self, op_of: Mapping[Node, int], settled: Container[int]) -> set[int]:
+    def tied(
+        self, kernels: Kernels, op_of: Mapping[Node, int], settled: Container[int]
+    ) -> set[int]:
         """See `Op.is_tied`. A rounding's followers may be made again from its result, unless
         their ops are among the `settled`.
         """
+        compared = {
+            op for at, later in self._compared(op_of).items() if later for op in (at, *later)
+        }
+        if self.edition >= editions.CLIPS:
+            compared -= _always_the_same(kernels, compared)
         followers = (op_of[n] for nodes in self.followers.values() for n in nodes if n in op_of)
-        groups = ([at, *later] for at, later in self._compared(op_of).items() if later)
-        roundings = {op_of[rounding] for rounding in self.followers}
-        return roundings.union(*groups, (at for at in followers if at in settled))
+        roundings = (op_of[rounding] for rounding in self.followers)
+        return compared.union(roundings, (at for at in followers if at in settled))
 
     def _compared(self, op_of: Mapping[Node, int]) -> dict[int, list[int]]:
         maker = {value: at for node, at in op_of.items() for value in node.outputs}
@@ -65,3 +75,23 @@ class Reruns:
             if first in maker:
                 found[maker[first]] += [maker[value] for value in derived if value in maker]
         return found
+
+
+def _always_the_same(kernels: Kernels, compared: Set[int]) -> set[int]:
+    """Those of the compared ops that round nothing, and read nothing that could be remade with
+    other bits. So the steps of a `clip` need not wait beside its operand.
+    """
+    if not compared:
+        return set()
+    unsteady = {
+        value
+        for at, kernel in enumerate(kernels.kernels)
+        if at not in compared and all(primitives.kind(node) <= Kind.DEAR for node in kernel.nodes)
+        for value in kernel.outputs
+    }
+    return {
+        at
+        for at in compared
+        if all(node.name in _EXACT for node in kernels.kernels[at].nodes)
+        and unsteady.isdisjoint(kernels.inputs(kernels.kernels[at]))
+    }

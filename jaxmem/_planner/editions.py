@@ -69,5 +69,7 @@ CONSTANTS = 14
 """`_rewrite/constants.py`. It goes by the edition of the program."""
 FOLLOWERS = 15
 """A CPU too remakes what follows a rounding. It goes by the edition of the program."""
+CLIPS = 15
+"""`max` and `min` are remade though they are compared. It goes by the edition of the program."""
 
 FIRST, LATEST = 1, 15

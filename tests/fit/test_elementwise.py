@@ -16,6 +16,10 @@ def special(h):
     return jax.scipy.special.gammaln(jax.nn.softplus(h) + 1) + jax.scipy.special.ndtr(h)
 
 
+def after_a_clip(h):
+    return jax.nn.gelu(jnp.clip(h, -10, 10))
+
+
 def gradient(activation):
     def block(x, w):
         wide = jnp.tile(w, 16)
@@ -24,7 +28,7 @@ def gradient(activation):
     return jax.grad(scanned(block))
 
 
-@pytest.mark.parametrize("activation", [special, after_a_quantizer])
+@pytest.mark.parametrize("activation", [special, after_a_quantizer, after_a_clip])
 def test_an_activation_function_takes_a_few_arrays_however_long_it_is(activation):
     step, args = gradient(activation), stack(3)
     fitted = jaxmem.fit(step, "min", offload=False)

@@ -324,6 +324,25 @@ def test_a_plan_remakes_the_followers_that_it_was_stored_with(name, runs):
     assert_close(fitted(*args), jax.jit(gated_levels)(*args))
 
 
+def masked(weights, x):
+    def loss(weights, x):
+        y = jax.lax.dot(x, weights[0])
+        raised = jax.lax.max(jax.lax.stop_gradient(y), 0.0)
+        inside = jax.lax.eq(raised, jax.lax.stop_gradient(y))
+        y = jax.lax.select(inside, jax.lax.mul(jax.lax.sin(y), raised), y)
+        return jax.lax.reduce_sum(jax.lax.dot(y, weights[1]), (0, 1))
+
+    return jax.value_and_grad(loss)(weights, x)
+
+
+@pytest.mark.parametrize(("name", "runs"), [("edition-14-clips", 2), ("edition-15-clips", 3)])
+def test_a_plan_remakes_the_clips_that_it_was_stored_with(name, runs):
+    fitted = jaxmem.fit(masked, policy=policies.RECOMPUTE_ALL, plan=FIXTURES / f"{name}.json")
+    args = unstacked(2)
+    assert str(fitted.trace(*args).jaxpr).count("= max ") == runs
+    assert_close(fitted(*args), jax.jit(masked)(*args))
+
+
 def widening(weights, x):
     def loss(weights, x):
         for w in weights:

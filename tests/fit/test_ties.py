@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxmem
 from jaxmem import policies
+from jaxmem._graph import primitives
 from tests.support import assert_close, normal, unrolled, unstacked
 
 
@@ -108,6 +109,26 @@ def test_what_won_in_the_forward_pass_gets_the_gradient(case, drift):
     step, args = jax.grad(unrolled(block)), unstacked(2, 64)
     picks = policies.keep(ops=SAVED.get(case) or re.compile(".*[_-]max|top_k"))
     fitted = jaxmem.fit(step, policy=picks | policies.RECOMPUTE_ALL)
+    assert_close(fitted(*args), jax.jit(step)(*args))
+
+
+ACTIVATIONS = {
+    "max": scaled,
+    "max of a clip": lambda x: scaled(jnp.clip(x / 9, -1, 1)),
+    "max of magnitudes": lambda x: scaled(jax.lax.abs(x)),
+}
+
+
+@pytest.mark.parametrize("case", ACTIVATIONS)
+def test_nor_is_a_tie_lost_where_an_activation_is_remade_after_a_matmul(case, drift, monkeypatch):
+    monkeypatch.setattr(primitives, "_DEAR", primitives._DEAR | {"drift"})
+
+    def block(x, w):
+        h = x @ w
+        return x + 0.1 * (ACTIVATIONS[case](drift(h)) * h) @ w
+
+    step, args = jax.grad(unrolled(block)), unstacked(2, 64)
+    fitted = jaxmem.fit(step, policy=policies.RECOMPUTE_ALL)
     assert_close(fitted(*args), jax.jit(step)(*args))
 
 
