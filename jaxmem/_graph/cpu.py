@@ -128,19 +128,20 @@ def sums_columns(node: Node) -> bool:
     return min(axes, default=0) + len(axes) < len(node.inputs[0].shape)
 
 
-def summed_later(kernels: Kernels, phase: Mapping[Node, int]) -> set[int]:
-    """The places of the kernels whose results a later pass reduces, as for a scale's gradient.
+def written_out(kernels: Kernels, phase: Mapping[Node, int]) -> set[int]:
+    """The places of the kernels whose results are reduced over columns, or by a later pass.
 
-    XLA writes such an operand out, so nothing is gained by making it once more.
+    XLA writes such an operand out, so to make it once more costs an array and spares none.
     """
-    latest = {
-        value: phase[kernel.nodes[0]]
-        for kernel in sorted(kernels.kernels, key=lambda kernel: phase[kernel.nodes[0]])
-        if primitives.kind(kernel.nodes[-1]) == Kind.REDUCE
-        for value in kernels.inputs(kernel)
+    made = {
+        value: (at, phase[kernel.nodes[0]])
+        for at, kernel in enumerate(kernels.kernels)
+        for value in kernel.outputs
     }
     return {
         at
-        for at, kernel in enumerate(kernels.kernels)
-        if any(latest.get(value, 0) > phase[kernel.nodes[0]] for value in kernel.outputs)
+        for kernel in kernels.kernels
+        if primitives.kind(last := kernel.nodes[-1]) == Kind.REDUCE
+        for at, made_in in (made[value] for value in kernels.inputs(kernel) if value in made)
+        if made_in < phase[last] or sums_columns(last)
     }

@@ -1,7 +1,7 @@
 """Describes a program to the planner."""
 
 import dataclasses
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 
 import jax
 import jax.numpy as jnp
@@ -208,13 +208,13 @@ class Lowering:
         )
         return demands.impose(graph, self.actions)
 
-    def _settled(self, kernels: Kernels, phase: Mapping[Node, int]) -> Container[int]:
-        """The ops that have just one rerun if they follow a rounding."""
+    def _settled(self, kernels: Kernels, phase: Mapping[Node, int]) -> set[int]:
+        """The ops that have just one rerun if they follow a rounding or are compared."""
         if self.platform != "cpu":
-            return ()
+            return set()
         if self.program_edition < editions.FOLLOWERS:
-            return range(len(kernels.kernels))
-        return cpu.summed_later(kernels, phase)
+            return set(range(len(kernels.kernels)))
+        return cpu.written_out(kernels, phase)
 
     def _copied(self, program: Program, compared: Set[Value]) -> set[Value]:
         """A copy stands in for its source, unless a rule saves that or it is compared exactly."""

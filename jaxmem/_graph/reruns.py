@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Container, Mapping, Set
+from collections.abc import Mapping, Set
 
 from jaxmem._graph import comparisons, primitives, roundings
 from jaxmem._graph.kernels import Kernel, Kernels
@@ -53,20 +53,18 @@ class Reruns:
             found[at] += [op_of[node] for node in nodes if op_of.get(node, at) != at]
         return found
 
-    def tied(
-        self, kernels: Kernels, op_of: Mapping[Node, int], settled: Container[int]
-    ) -> set[int]:
-        """See `Op.is_tied`. A rounding's followers may be made again from its result, unless
-        their ops are among the `settled`.
+    def tied(self, kernels: Kernels, op_of: Mapping[Node, int], settled: Set[int]) -> set[int]:
+        """See `Op.is_tied`. A rounding's followers and the steps of a `clip` may be made again,
+        unless their ops are among the `settled`.
         """
         compared = {
             op for at, later in self._compared(op_of).items() if later for op in (at, *later)
         }
         if self.edition >= editions.CLIPS:
-            compared -= _always_the_same(kernels, compared)
-        followers = (op_of[n] for nodes in self.followers.values() for n in nodes if n in op_of)
+            compared -= _always_the_same(kernels, compared) - settled
+        followers = {op_of[n] for nodes in self.followers.values() for n in nodes if n in op_of}
         roundings = (op_of[rounding] for rounding in self.followers)
-        return compared.union(roundings, (at for at in followers if at in settled))
+        return compared.union(roundings, settled & followers)
 
     def _compared(self, op_of: Mapping[Node, int]) -> dict[int, list[int]]:
         maker = {value: at for node, at in op_of.items() for value in node.outputs}

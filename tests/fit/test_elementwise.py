@@ -36,6 +36,15 @@ def test_an_activation_function_takes_a_few_arrays_however_long_it_is(activation
     assert_close(fitted(*args), jax.jit(step)(*args), 1e-3)
 
 
+def test_a_clip_that_is_reduced_over_the_batch_is_not_written_out_twice():
+    def activation(h):
+        h = jnp.clip(2 * (1.3 * jax.nn.silu(h) + 0.2) + 1, -1, 1)
+        return h - jnp.minimum(h, 0.3).min(0)
+
+    fitted, args = jaxmem.fit(gradient(activation), "min", offload=False), stack(3)
+    assert temporaries(fitted, *args) < 9 * 16 * args[1].nbytes
+
+
 @pytest.mark.h100
 @pytest.mark.parametrize("activation", [special, after_a_quantizer])
 def test_so_it_does_on_an_h100(activation):
