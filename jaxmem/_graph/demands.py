@@ -14,9 +14,13 @@ def impose(graph: Graph, actions: Mapping[Value, Action]) -> Graph:
         if actions and number in graph.copied:  # No rule can name it, so it follows its source.
             base = primitives.base(value)
             return actions.get(base) if base.node else Action.RECOMPUTE
-        # A matmul's result may be seen only through the transpose that is folded into it.
-        is_folded = value.node is not None and value.node.name == "transpose"
-        return actions.get(value.node.inputs[0] if value.node and is_folded else value)
+        if not (value.node and value.node.name == "transpose"):
+            return actions.get(value)
+        # A matmul's result may be seen only through the transposes that are folded into it.
+        first = graph.ops[graph.producer[number]].source.nodes[0]
+        return actions.get(
+            first.outputs[0] if first.name == "dot_general" else value.node.inputs[0]
+        )
 
     said = {number: action(number, value) for number, value in enumerate(graph.values)}
     kept, offloaded, dropped = (

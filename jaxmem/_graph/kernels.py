@@ -23,22 +23,33 @@ class Kernel:
 class Kernels:
     """A program's kernels, in order. A view is in none: whoever reads it makes it anew."""
 
-    def __init__(self, program: Program, group: Mapping[Node, object], solid: Set[Value]) -> None:
-        """Only nodes of one `group` are merged, and a `solid` value is always a kernel's result."""
+    def __init__(
+        self, program: Program, group: Mapping[Node, object], solid: Set[Value], *, cancels: bool
+    ) -> None:
+        """Only nodes of one `group` are merged, and a `solid` value is always a kernel's result.
+
+        With `cancels`, a matmul takes a transpose of its transpose too, as in the gradient of
+        `x @ w.T`. A barrier between the two would cost a copy of that gradient.
+        """
         direct = collections.Counter(value for node in program.nodes for value in node.inputs)
         self._bases: dict[Value, tuple[Value, ...]] = {}
-        nodes, epilogues = [], {}
+        nodes: list[Node] = []
+        epilogues: dict[Node, list[Node]] = {}
         for node in program.nodes:
-            source = node.inputs[0].node if node.name == "transpose" else None
+            is_alone = node.name == "transpose" and direct[node.inputs[0]] == 1
+            source = node.inputs[0].node if is_alone and node.inputs[0] not in solid else None
             # XLA folds such a transpose into the matmul, unless a barrier comes between them.
-            if (
-                source
-                and source.name == "dot_general"
-                and source in group  # An outer product has been replaced.
-                and direct[node.inputs[0]] == 1
-                and node.inputs[0] not in solid
+            # An outer product has been replaced, and is in no group.
+            if source and source.name == "dot_general" and source in group:
+                epilogues[source] = [node]
+            elif (
+                cancels
+                and source
+                and _undoes(node, source)
+                and (matmul := source.inputs[0].node) in epilogues
+                and group[source] == group[node]
             ):
-                epilogues[source] = node
+                epilogues[matmul].append(node)
             elif node.name in primitives.VIEWS and solid.isdisjoint(node.outputs):
                 self._bases[node.outputs[0]] = self.bases(node.inputs)
             else:
@@ -54,7 +65,7 @@ class Kernels:
             if kernel and stretch[kernel] == heavy and group[kernel.nodes[-1]] == group[node]:
                 kernel.nodes.insert(0, node)
             else:
-                kernel = Kernel([node, epilogues[node]] if node in epilogues else [node])
+                kernel = Kernel([node, *epilogues.get(node, ())])
                 stretch[kernel] = heavy
                 self.kernels.append(kernel)
             for value in self.bases(node.inputs):
@@ -85,8 +96,15 @@ class Kernels:
         if result in solid or len(readers[result]) != 1:
             return None
         (kernel,) = readers[result]
-        if any(primitives.kind(other) == Kind.HEAVY for other in kernel.nodes[-2:]):
+        if primitives.kind(kernel.nodes[0]) == Kind.HEAVY:
             return None
         smaller = result.nbytes < sum(value.nbytes for value in kernel.outputs)
         both = primitives.is_repeatable(node) and primitives.is_repeatable(kernel.nodes[-1])
         return kernel if both and not smaller else None
+
+
+def _undoes(transpose: Node, earlier: Node) -> bool:
+    if earlier.name != "transpose":
+        return False
+    first, second = earlier.eqn.params["permutation"], transpose.eqn.params["permutation"]
+    return all(first[axis] == at for at, axis in enumerate(second))

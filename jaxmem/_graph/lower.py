@@ -116,7 +116,8 @@ class Lowering:
             for node in program.nodes
         }
         position = {node: at for at, node in enumerate(program.nodes)}
-        kernels = Kernels(program, group, solid)
+        cancels = self.program_edition >= editions.TRANSPOSES
+        kernels = Kernels(program, group, solid, cancels=cancels)
 
         values = [*program.inputs, *(v for kernel in kernels.kernels for v in kernel.outputs)]
         number = {value: index for index, value in enumerate(values)}

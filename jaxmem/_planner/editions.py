@@ -71,5 +71,7 @@ FOLLOWERS = 15
 """A CPU too remakes what follows a rounding. It goes by the edition of the program."""
 CLIPS = 15
 """`max` and `min` are remade though they are compared. It goes by the edition of the program."""
+TRANSPOSES = 15
+"""A matmul takes two transposes that cancel. It goes by the edition of the program."""
 
 FIRST, LATEST = 1, 15

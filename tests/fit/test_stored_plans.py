@@ -343,6 +343,24 @@ def test_a_plan_remakes_the_clips_that_it_was_stored_with(name, runs):
     assert_close(fitted(*args), jax.jit(masked)(*args))
 
 
+def transposing(weights, x):
+    def loss(w, x):
+        y = jax.lax.dot(x, jax.lax.transpose(w, (1, 0)))
+        return jax.lax.reduce_sum(jax.lax.sin(y), (0, 1))
+
+    return jax.grad(loss, (0, 1))(weights, x)
+
+
+@pytest.mark.parametrize(
+    ("name", "parts"), [("edition-14-turns", True), ("edition-15-turns", False)]
+)
+def test_a_plan_has_the_transposes_that_it_was_stored_with(name, parts):
+    fitted = jaxmem.fit(transposing, policy=policies.KEEP_DOTS, plan=FIXTURES / f"{name}.json")
+    args = normal(0, 64, 32), normal(1, 512, 32)
+    assert bool(re.search("barrier.*<32x64xf32>", fitted.lower(*args).as_text())) == parts
+    assert_close(fitted(*args), jax.jit(transposing)(*args))
+
+
 def widening(weights, x):
     def loss(weights, x):
         for w in weights:
