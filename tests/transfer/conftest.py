@@ -2,7 +2,7 @@ import jax
 import pytest
 
 from jaxmem import transfer
-from jaxmem._transfer import direct, runs, selfcheck, spill, trees
+from jaxmem._transfer import direct, selfcheck, spill, trees
 from tests.transfer.helpers import empty_pool
 
 
@@ -26,6 +26,4 @@ def spill_folder(tmp_path, monkeypatch):
     empty_pool()
     assert transfer.pool_stats().reserved_bytes == 0
     yield tmp_path
-    for step in list(runs._busy):  # One that starts late would leave its file for the next test.
-        step.finish()
     empty_pool()

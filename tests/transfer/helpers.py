@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import jaxmem
-from jaxmem._transfer import calls, native, selfcheck, stats
+from jaxmem._transfer import calls, native, runs, selfcheck, stats
 from jaxmem._transfer.blocks import aligned_empty
 from tests.support import scanned, stack
 
@@ -56,6 +56,8 @@ def fitted_update():
 
 
 def empty_pool():
+    for step in list(runs._busy):  # One that starts late would fill the pool again.
+        step.finish()
     for device in jax.local_devices():
         stats.settle(device)
     if stats.of(jax.local_devices()).in_use_bytes:  # Late in a run, collecting takes a second.
