@@ -255,6 +255,8 @@ class Lowering:
             bodies = tuple(launches.priced(body, self.rates) for body in bodies)
         if length > 1 and self.platform == "cpu" and self.edition >= editions.STACK_COPIES:
             bodies = tuple(dataclasses.replace(body, hot_bytes=cpu.HOT_BYTES) for body in bodies)
+        if length > 1 and self.program_edition >= editions.SLICES:
+            bodies = tuple(map(_slicing, bodies))
         return Pair(
             op_of[forward],
             op_of[joint.backward],
@@ -277,6 +279,17 @@ class Lowering:
 
 def _with(values: Sequence[Value], their: Sequence[Role], *wanted: Role) -> list[Value]:
     return [value for value, role in zip(values, their, strict=True) if role in wanted]
+
+
+def _slicing(body: Graph) -> Graph:
+    """A scan's body that reads its own slices, unless that would add kernels to a small one."""
+    assert body.turn is not None
+    passed_on = {*body.ops[body.turn].inputs, *body.outputs}
+    sliced = body.lasting - body.resident - passed_on
+    stacked = frozenset(body.outputs) - body.resident
+    return (
+        body if body.launch_seconds else dataclasses.replace(body, sliced=sliced, stacked=stacked)
+    )
 
 
 def _workspace(node: Node, kernels: Kernels, first: int) -> int:

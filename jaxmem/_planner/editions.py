@@ -73,5 +73,7 @@ CLIPS = 15
 """`max` and `min` are remade though they are compared. It goes by the edition of the program."""
 TRANSPOSES = 15
 """A matmul takes two transposes that cancel. It goes by the edition of the program."""
+SLICES = 16
+"""`slices.py`. It goes by the edition of the program."""
 
-FIRST, LATEST = 1, 15
+FIRST, LATEST = 1, 16

@@ -1,5 +1,6 @@
 """Estimates which of a schedule's buffers XLA's fusion leaves in memory, and for how long."""
 
+import bisect
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -28,7 +29,7 @@ def fuse(schedule: Schedule, steps: Sequence[Step], stage_of: Sequence[int]) -> 
     end = len(steps) - 1
 
     # Backwards, so that all the readers of a buffer are known when its producer is reached.
-    last = dict.fromkeys(graph.outputs, end)
+    last = dict.fromkeys(graph.outputs, end) | dict.fromkeys(graph.stacked, -1)
     solid = set(graph.outputs)  # Buffers that some reader needs in memory.
     readers: dict[int, list[int]] = {}
     births: dict[int, int] = {}
@@ -68,4 +69,6 @@ def fuse(schedule: Schedule, steps: Sequence[Step], stage_of: Sequence[int]) -> 
                 loaders[buffer] = *loaders.get(buffer, ()), position
                 fusion[buffer] = -1 if buffer in fusion else root
     births.update({buffer: -1 for buffer in graph.inputs if buffer in last})
+    for buffer in graph.stacked:  # It leaves once it has passed the barrier after its stage.
+        last[buffer] = max(last[buffer], bisect.bisect(stage_of, stage_of[births[buffer]]) - 1)
     return Fused(births, last, readers, apart, spared)

@@ -117,6 +117,10 @@ class Graph:
     """The inputs and outputs whose memory is counted outside this graph."""
     lasting: frozenset[int] = frozenset()
     """The inputs that a later phase can read at no cost."""
+    sliced: frozenset[int] | None = None
+    """In a scan's body, the inputs that wait in their stacks. None if its loop slices them all."""
+    stacked: frozenset[int] = frozenset()
+    """In a scan's body, the outputs that go into their stacks as soon as they are made."""
     donated: frozenset[int] = frozenset()
     unfused: frozenset[int] = frozenset()
     """The values that reach memory whatever reads them."""

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxmem._planner import sections
+from jaxmem._planner import sections, slices
 from jaxmem._planner.cuts import Choice
 from jaxmem._planner.offload import Offload
 from jaxmem._planner.schedule import Chunks, Schedule
@@ -47,6 +47,16 @@ class GraphPlan:
         """The buffers that pass its turn on the device."""
         away = {copy.buffer for copy in self.offload.copies if copy.crosses}
         return self.timeline.saved.keys() - away
+
+    @functools.cached_property
+    def late(self) -> list[slices.Slice]:
+        """Its own reads from its scan's stacks. The loop makes the others.
+
+        In sections, XLA finds a lean order for the weights, and their gathers can start early.
+        """
+        copied = {copy.buffer for copy in self.offload.copies}
+        saved = slices.of_saved(self.schedule, frozenset(self.timeline.saved.keys() - copied))
+        return saved if self.is_joined else [*slices.of_inputs(self.schedule), *saved]
 
     @functools.cached_property
     def doubled(self) -> NDArray[np.int64]:

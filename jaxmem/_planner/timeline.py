@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxmem._planner import editions
+from jaxmem._planner import editions, slices
 from jaxmem._planner.fusion import fuse
 from jaxmem._planner.graph import Kind
 from jaxmem._planner.schedule import Schedule
@@ -68,7 +68,9 @@ class Timeline:
 
 def measure(schedule: Schedule) -> Timeline:
     graph, origin = schedule.graph, schedule.origin
-    ops, resident, sizes = graph.ops, graph.resident, graph.sizes
+    late = slices.of_inputs(schedule)
+    ops, sizes = graph.ops, graph.sizes
+    resident = graph.resident.union(read.buffer for read in late) if late else graph.resident
     stage_of = [index for index, stage in enumerate(schedule.stages) for _ in stage]
     steps = [step for stage in schedule.stages for step in stage]
     births, last, readers, apart, spared = fuse(schedule, steps, stage_of)
@@ -136,6 +138,10 @@ def measure(schedule: Schedule) -> Timeline:
     ]
     for buffer in graph.row_bytes.keys() & saved:
         seconds[births[buffer]] += graph.row_bytes[buffer] * graph.byte_seconds
+    for read in late:
+        first, end = np.searchsorted(stage_of, [read.first, read.last + 1])
+        live[first:end] += read.is_copy * sizes[read.buffer]
+        seconds[first] += read.is_repeat * 2 * sizes[read.buffer] * graph.byte_seconds
     clock = np.cumsum([0.0, *seconds])
     gaps.sort(key=lambda gap: (gap.first - gap.end, -gap.nbytes))
     fullest = np.maximum.reduceat(live, starts) if steps else np.zeros(1, np.int64)

@@ -49,6 +49,21 @@ class Halves:
         keys = [away.get(buffer, buffer) for buffer in self.plan.timeline.saved]
         return [key for key in keys if key not in self._carried]
 
+    @property
+    def late_inputs(self) -> set[int]:
+        """The positions of the forward inputs that may be given as `stacks.Unread`."""
+        numbers = self.plan.schedule.graph.numbers
+        return self._late_among([numbers[value] for value in self.joined.body.inputs])
+
+    @property
+    def late_saved(self) -> set[int]:
+        """The same for what `forward` saves."""
+        return self._late_among(self._stacked)
+
+    def _late_among(self, keys: Sequence[int | Copy]) -> set[int]:
+        late = {read.buffer for read in self.plan.late}
+        return {at for at, key in enumerate(keys) if key in late}
+
     def _stages(self) -> Stages:
         return Stages(self.plan, self.setting, period=self.iterations, is_stacked=self.is_stacked)
 
@@ -89,7 +104,7 @@ class Halves:
         stages = self._stages()
         stages.give([self.joined.body.inputs[at] for at in rereads], list(rereads.values()))
         stages.give(self.joined.turn.outputs, operands)
-        stages.held.update(zip(self._stacked, saved, strict=True))
+        stages.hold(self._stacked, saved)
         for copy, (ticket, array) in zip(self._carried, incoming, strict=True):
             stages.held[copy] = ticket
             if copy.ahead:

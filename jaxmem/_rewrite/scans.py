@@ -1,6 +1,6 @@
 """Traces a forward scan and its backward scan, range by range."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import jax
@@ -56,9 +56,18 @@ class _Sweep:
         return next(each for each in range(most, 0, -1) if count % each == 0)
 
     def run(
-        self, body: Body, count: int, unroll: int, state: Any, own: Any, slices: Any
+        self,
+        body: Body,
+        count: int,
+        unroll: int,
+        state: Any,
+        own: Any,
+        slices: Any,
+        late: Container[int] = (),
     ) -> tuple[Any, Any, Any]:
+        """The body reads the scanned inputs at the `late` positions itself."""
         length, reverse = self.eqn.params["length"], self.eqn.params["reverse"]
+        scanned = {at: stacks.unread(a) if at in late else a for at, a in self.scanned.items()}
 
         def iterate(carry: Any, own: Any, rows: Any, own_row: Any) -> tuple[Any, Any, Any, Any]:
             inputs = self.whole | rows | dict(zip(self._carries, carry, strict=True))
@@ -72,14 +81,14 @@ class _Sweep:
         def part(both: Any, own_row: Any) -> Any:
             (position, carry, stacked), own = both
             index = length - 1 - position if reverse else position
-            rows = {at: stacks.row(array, index) for at, array in self.scanned.items()}
+            rows = {at: stacks.row(array, index) for at, array in scanned.items()}
             carry, own, rows, own_row = iterate(carry, own, rows, own_row)
             stacked = [stacks.with_row(a, row, index) for a, row in zip(stacked, rows, strict=True)]
             return ((position + 1, carry, stacked), own), own_row
 
         if count == length:
             (carry, own), (stacked, slices) = stacks.scan(
-                self.zero, whole, (state[1], own), (self.scanned, slices), count, reverse, unroll
+                self.zero, whole, (state[1], own), (scanned, slices), count, reverse, unroll
             )
             return (None, carry, stacked), own, slices
         (state, own), slices = stacks.scan(
@@ -100,7 +109,7 @@ def _save(sweep: _Sweep, halves: Halves, state: Any) -> tuple[Any, Any]:
 
     count, tickets = halves.iterations, halves.first_tickets()
     unroll = sweep.unroll(halves.plan, count)
-    state, tickets, saved = sweep.run(body, count, unroll, state, tickets, None)
+    state, tickets, saved = sweep.run(body, count, unroll, state, tickets, None, halves.late_inputs)
     return state, (saved, tickets)
 
 
@@ -138,7 +147,9 @@ def _restore(sweep: _Sweep, halves: Halves, state: Any, bundle: Any) -> Any:
         return *halves.backward(rereads, operands, saved, incoming), None
 
     saved, tickets = bundle
-    return sweep.run(body, count, unroll, state, halves.first_fetches(tickets), saved)[0]
+    saved = [stacks.unread(a) if at in halves.late_saved else a for at, a in enumerate(saved)]
+    late = {~at for at in halves.late_inputs}
+    return sweep.run(body, count, unroll, state, halves.first_fetches(tickets), saved, late)[0]
 
 
 def _replay(again: _Sweep, sweep: _Sweep, halves: Halves, state: Any, checkpoints: Any) -> Any:

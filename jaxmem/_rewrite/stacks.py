@@ -1,9 +1,10 @@
-"""A scan's stacked outputs, made no earlier than a given scalar.
+"""A scan whose stacks are made, and whose rows are read, no earlier than they are needed.
 
-On a CPU, `lax.scan` starts them from a constant, so XLA makes the stacks of all a step's loops at
-its very start. Each function here takes a zero that came through a barrier, or None to allow that.
+On a CPU, `lax.scan` starts its outputs from a constant, so XLA makes the stacks of all a step's
+loops at its very start. A `zero` that came through a barrier prevents that, and None allows it.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +16,22 @@ from jaxmem import _compat
 from jaxmem._rewrite.replay import zeros_of
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Unread:
+    """A stack from which the body reads its own row. It gets this with the iteration's `index`."""
+
+    stack: Any
+    index: Any = None
+
+
+def unread(stack: Any) -> Any:
+    """What is no array of numbers on the device stays as it is, for the loop to read."""
+    return Unread(stack) if isinstance(stack, jax.Array) and _is_plain(jax.typeof(stack)) else stack
+
+
 def row(array: Any, index: Any) -> Any:
+    if isinstance(array, Unread):
+        return Unread(array.stack, index)
     if array.dtype == jax.dtypes.float0:
         return np.zeros(array.shape[1:], array.dtype)
     return jax.lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
@@ -41,7 +57,27 @@ def scan(
     reverse: bool,
     unroll: int = 1,
 ) -> Any:
-    """As `lax.scan`."""
+    """As `lax.scan`, but `xs` may hold `Unread` stacks."""
+    leaves, structure = jax.tree.flatten(xs)
+    late = {at: leaf for at, leaf in enumerate(leaves) if isinstance(leaf, Unread)}
+    if not late:
+        return _scan(zero, body, init, xs, length, reverse, unroll)
+
+    def counted(state: Any, rows: list[Any]) -> Any:
+        index, carry = state
+        rows = [row(late[at], index) if at in late else given for at, given in enumerate(rows)]
+        carry, outputs = body(carry, jax.tree.unflatten(structure, rows))
+        return (index + (-1 if reverse else 1), carry), outputs
+
+    others = [None if at in late else leaf for at, leaf in enumerate(leaves)]
+    start = np.int32(length - 1 if reverse else 0), init
+    (_, carry), stacked = _scan(zero, counted, start, others, length, reverse, unroll)
+    return carry, stacked
+
+
+def _scan(
+    zero: Any, body: Callable[..., Any], init: Any, xs: Any, length: int, reverse: bool, unroll: int
+) -> Any:
     if zero is None:
         return jax.lax.scan(body, init, xs, length, reverse, unroll)
     first = jax.tree.map(lambda array: row(array, 0), xs)

@@ -13,14 +13,14 @@ from jaxmem._graph.program import Node, Value
 from jaxmem._planner.graph import Step
 from jaxmem._planner.offload import Copy
 from jaxmem._planner.plans import GraphPlan, NestPlan, PairPlan
-from jaxmem._rewrite import fills, matrices, siblings
+from jaxmem._rewrite import fills, matrices, siblings, stacks
 from jaxmem._rewrite.replay import Scope, bind_if_sound
 from jaxmem._rewrite.substitutes import Substitute
 from jaxmem._transfer.agreement import Agreement
 from jaxmem._transfer.barrier import barrier, has_buffer
 from jaxmem._transfer.routes import Place, Route
 
-Key = int | Copy | Value
+Key = int | Copy | Value | stacks.Unread
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +50,8 @@ class Stages:
     """One trace of some of a plan's stages.
 
     `held` has the arrays by buffer, and what a copy is holding (its ticket, or its bytes in flight)
-    by the copy itself. Whatever passes through a barrier is replaced there by the barrier's result.
+    by the copy itself, and the index into an unread stack by that stack. Whatever passes through a
+    barrier is replaced there by the barrier's result.
     """
 
     def __init__(
@@ -59,6 +60,7 @@ class Stages:
         """`is_stacked` says that a scan stacks what passes the turn."""
         self.plan, self.setting, self._period = plan, setting, period
         self.held: dict[Key, Any] = {}
+        self._unread: dict[Key, stacks.Unread] = {}
         self._unpinned: list[Key] = []  # Made since the last barrier.
         self._read_later = _read_in_other_sections(plan)
         self._calls: dict[tuple[str, int], list[Copy]] = collections.defaultdict(list)
@@ -76,9 +78,14 @@ class Stages:
 
     def give(self, values: Sequence[Value], arrays: Sequence[Any]) -> None:
         number = self.plan.schedule.graph.numbers
-        self.held.update(
-            (number[value], array) for value, array in zip(values, arrays, strict=True)
-        )
+        self.hold([number[value] for value in values], arrays)
+
+    def hold(self, keys: Sequence[Key], arrays: Sequence[Any]) -> None:
+        for key, array in zip(keys, arrays, strict=True):
+            if isinstance(array, stacks.Unread):
+                self._unread[key], self.held[array] = array, array.index
+            else:
+                self.held[key] = array
 
     def take(self, values: Sequence[Value]) -> list[Any]:
         """The arrays of values that are constants, or that the schedule holds for its end."""
@@ -92,7 +99,9 @@ class Stages:
             if first <= start < end:
                 self._copy_calls(start)
                 stages = self.plan.schedule.stages[start:stop]
-                self._section(stages, is_pinned=start > first or not is_free)
+                due = (read.buffer for read in self.plan.late if start <= read.first < stop)
+                unread = {buffer: self._unread[buffer] for buffer in due if buffer in self._unread}
+                self._section(stages, unread, is_pinned=start > first or not is_free)
         self._copy_calls(end)
 
     def place(self, copy: Copy) -> Place:
@@ -156,15 +165,19 @@ class Stages:
             else:
                 self._put(copy.buffer, array)
 
-    def _section(self, stages: Sequence[list[Step]], *, is_pinned: bool) -> None:
+    def _section(
+        self, stages: Sequence[list[Step]], unread: dict[int, stacks.Unread], *, is_pinned: bool
+    ) -> None:
+        """The buffers of `unread` are sliced first. Their indices pass the barrier for them."""
         steps, graph = [step for stage in stages for step in stage], self.plan.schedule.graph
         made = {buffer for step in steps for buffer in step.outputs}
-        needed: list[Key] = [b for step in steps for b in step.inputs if b not in made]
+        needed = [unread.get(b, b) for step in steps for b in step.inputs if b not in made]
         own_fills = [these for stage in stages for these in fills.by_step(graph, stage)]
         filling = [fill for these in own_fills for fill in these]
         self.held.update({fill: jax.lax.copy_p.bind(fill.constant) for fill in filling})
         if is_pinned:
             self._pin([*needed, *filling])
+        self.held.update({b: stacks.row(u.stack, self.held[u]) for b, u in unread.items()})
         # A scan slices a merged result as it stacks it, which costs nothing more.
         alone = () if self._is_apart else siblings.unmerged(self.plan, steps, self._read_later)
         for step, these in zip(steps, own_fills, strict=True):

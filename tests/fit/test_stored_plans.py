@@ -324,6 +324,28 @@ def test_a_plan_remakes_the_followers_that_it_was_stored_with(name, runs):
     assert_close(fitted(*args), jax.jit(gated_levels)(*args))
 
 
+def wide_layers(weights, x):
+    def loss(weights):
+        def body(x, w):
+            return jax.lax.dot(jax.lax.sin(jax.lax.dot(x, w[0])), w[1]), None
+
+        return jax.lax.reduce_sum(jax.lax.scan(body, x, weights)[0], (0, 1))
+
+    return jax.grad(loss)(weights)
+
+
+def wide_inputs():
+    return (normal(0, 4, 64, 512) / 8, normal(1, 4, 512, 64) / 24), normal(2, 512, 64)
+
+
+@pytest.mark.parametrize(("name", "slices"), [("edition-15-layers", 2), ("edition-16", 3)])
+def test_a_plan_slices_its_weights_as_it_was_stored(name, slices):
+    fitted = jaxmem.fit(wide_layers, policy=policies.RECOMPUTE_ALL, plan=FIXTURES / f"{name}.json")
+    text = fitted.lower(*wide_inputs()).compile().as_text()
+    assert len(re.findall(r"f32\[1,64,512\]\S* dynamic-slice\(", text)) == slices
+    assert_close(fitted(*wide_inputs()), jax.jit(wide_layers)(*wide_inputs()))
+
+
 def masked(weights, x):
     def loss(weights, x):
         y = jax.lax.dot(x, weights[0])

@@ -1,0 +1,69 @@
+"""Decides when a scan's iteration reads its large slices out of their stacks.
+
+They are a layer's weights, and what the forward loop has saved. Left to the loop, all of them are
+copied out at the start of an iteration. Read in their own stage, they wait in the stack until then,
+and need no copy at all if they melt into their readers.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import NamedTuple
+
+from jaxmem._planner.graph import Kind
+from jaxmem._planner.schedule import Schedule
+
+_LARGE = 2**16
+
+
+class Slice(NamedTuple):
+    """One read from a stack, which serves the stages `first` to `last`."""
+
+    buffer: int
+    first: int
+    last: int
+    is_copy: bool
+    """False if it melts into its readers."""
+    is_repeat: bool = False
+    """Whether the same half has made a copy of it before."""
+
+
+def of_inputs(schedule: Schedule) -> list[Slice]:
+    return _slices(schedule, schedule.graph.sliced or frozenset(), 0)
+
+
+def of_saved(schedule: Schedule, kept: frozenset[int]) -> list[Slice]:
+    if schedule.graph.sliced is None or schedule.turn is None:
+        return []
+    return _slices(schedule, kept, schedule.turn + 1)
+
+
+def _slices(schedule: Schedule, buffers: frozenset[int], start: int) -> list[Slice]:
+    graph, turn = schedule.graph, schedule.turn or 0
+    large = {buffer for buffer in buffers if schedule.size(buffer) >= _LARGE}
+    least_copied = Kind.REDUCE if graph.on_cpu else Kind.HEAVY
+    # For a buffer in one half, the stages that read it, and whether each needs it in memory.
+    reads: dict[tuple[int, bool], dict[int, bool]] = defaultdict(lambda: defaultdict(bool))
+    for at, stage in enumerate(schedule.stages[start:] if large else (), start):
+        for step in stage:
+            for buffer in large.intersection(step.inputs):
+                reads[buffer, at > turn][at] |= graph.ops[step.op].kind >= least_copied
+    return [
+        found
+        for (buffer, _), stages in reads.items()
+        for found in _serving(buffer, stages, may_repeat=buffer in graph.lasting)
+    ]
+
+
+def _serving(buffer: int, stages: dict[int, bool], *, may_repeat: bool) -> Iterator[Slice]:
+    """A weight is copied twice at most, so that it does not wait from its rerun to its gradient."""
+    copied = [at for at, is_copy in stages.items() if is_copy]
+    first, last = (copied[0], copied[-1]) if copied else (0, -1)
+    yield from (Slice(buffer, at, at, False) for at in stages if not first <= at <= last)
+    inside = [at for at in stages if first <= at <= last]
+    before, after = max(pairwise(inside), key=lambda gap: gap[1] - gap[0], default=(0, 0))
+    if may_repeat and after - before > 1:
+        yield Slice(buffer, first, before, True)
+        yield Slice(buffer, after, last, True, is_repeat=True)
+    elif copied:
+        yield Slice(buffer, first, last, True)
