@@ -21,11 +21,14 @@ CONSTANTS_COUNT_AS_ARGUMENTS = _JAX >= (0, 12)
 """Whether `memory_analysis()` includes the arrays that a function closes over."""
 
 
+def keeps_barriers(platform: str) -> bool:
+    """Whether XLA can only drop barriers before it orders a program, or keep them to the end."""
+    return platform == "cpu" and _JAX < (0, 11)
+
+
 def barrier_options(platform: str) -> dict[str, Any]:
     """The compiler options under which barriers last until the program is scheduled."""
-    if platform == "cpu" and _JAX < (0, 11):
-        return {"xla_disable_hlo_passes": "cse_barrier_expander"}
-    return {}
+    return {"xla_disable_hlo_passes": "cse_barrier_expander"} if keeps_barriers(platform) else {}
 
 
 def open_jaxpr(jaxpr: Any) -> tuple[core.Jaxpr, Sequence[Any]]:

@@ -256,9 +256,12 @@ class Problem:
         )
         if isinstance(route, EngineRoute) and agreement.is_needed(self.devices):
             agreed = agreement.Agreement(route.arena, shardings.mesh_of(program))
+        spares = edition >= editions.OVERWRITES and _compat.keeps_barriers(platform)
 
         def rewritten(*inputs: Any) -> Any:
-            outputs = emit(program, plan, route, inputs, agreed, substitute)
+            outputs = emit(
+                program, plan, route, inputs, agreed, substitute, spares_overwritten=spares
+            )
             if agreed and self.devices_per_process < len(self.devices):
                 # Asking tells the other processes. Without the barrier, JAX would drop the call.
                 outputs = barrier((outputs, agreed.is_sound(outputs)))[0]

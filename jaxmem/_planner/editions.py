@@ -75,5 +75,7 @@ TRANSPOSES = 15
 """A matmul takes two transposes that cancel. It goes by the edition of the program."""
 SLICES = 16
 """`slices.py`. It goes by the edition of the program."""
+OVERWRITES = 16
+"""`_rewrite/overwrites.py`. It goes by the edition of the program."""
 
 FIRST, LATEST = 1, 16

@@ -25,8 +25,16 @@ def emit(
     inputs: Sequence[Any],
     agreement: Agreement | None,
     substitute: Callable[[Node], Substitute | None] | None,
+    *,
+    spares_overwritten: bool,
 ) -> list[Any]:
-    whole = Setting(route, _run_inner, agreement=agreement, substitute=substitute)
+    whole = Setting(
+        route,
+        _run_inner,
+        agreement=agreement,
+        substitute=substitute,
+        spares_overwritten=spares_overwritten,
+    )
     return _run(program, plan, whole, *inputs)
 
 

@@ -13,7 +13,7 @@ from jaxmem._graph.program import Node, Value
 from jaxmem._planner.graph import Step
 from jaxmem._planner.offload import Copy
 from jaxmem._planner.plans import GraphPlan, NestPlan, PairPlan
-from jaxmem._rewrite import fills, matrices, siblings, stacks
+from jaxmem._rewrite import fills, matrices, overwrites, siblings, stacks
 from jaxmem._rewrite.replay import Scope, bind_if_sound
 from jaxmem._rewrite.substitutes import Substitute
 from jaxmem._transfer.agreement import Agreement
@@ -37,6 +37,8 @@ class Setting:
     """Set if the step runs on after a failed copy."""
     substitute: Callable[[Node], Substitute | None] | None = None
     """What runs in an op's place, if anything does."""
+    spares_overwritten: bool = False
+    """Whether a matmul's result passes no barrier if it is to be written over."""
 
     def within(self, name: Hashable, waiting: int = 1) -> "Setting":
         return dataclasses.replace(self, path=(*self.path, name), slots=self.slots * waiting)
@@ -70,6 +72,7 @@ class Stages:
         is_bare = is_stacked and setting.route.stacks_bare
         self._bare: set[Key] = {*plan.schedule.graph.melted}  # What passes no barrier.
         self._bare.update(copy for copy in plan.offload.copies if copy.crosses and is_bare)
+        self._bare.update(overwrites.of_matmuls(plan) if setting.spares_overwritten else ())
         # A scan's halves are in two loops, so there a rerun cannot be merged with its first run.
         self._is_apart = is_stacked and plan.is_joined
         self._bare.update(plan.schedule.graph.lasting if self._is_apart else ())

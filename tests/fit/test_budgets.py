@@ -185,8 +185,7 @@ def test_at_the_peak_of_nested_checkpoints_unrolled_layers_recompute_less():
     args = [normal(at, 8, 128) / 64 for at in range(36)], normal(0, 2048, 8)
     step = jax.grad(functools.partial(loss, wrap=unwrapped))
     theirs = hand_jit(jax.grad(functools.partial(loss, wrap=nested)))
-    # On JAX 0.10, a planned layer's work takes one more array of the hidden width.
-    budget = peak(theirs, *args) + (2048 * 128 * 4 if jax.__version_info__ < (0, 11) else 0)
+    budget = peak(theirs, *args)
     fitted = jaxmem.fit(step, budget, offload=False)
     assert peak(fitted, *args) <= budget
     assert matmul_flops(fitted, *args) < matmul_flops(theirs, *args)

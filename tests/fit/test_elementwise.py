@@ -36,6 +36,13 @@ def test_an_activation_function_takes_a_few_arrays_however_long_it_is(activation
     assert_close(fitted(*args), jax.jit(step)(*args), 1e-3)
 
 
+def test_an_activation_functions_gradient_writes_over_the_matmul_before_it():
+    step, args = gradient(jax.nn.gelu), stack(3)
+    fitted = jaxmem.fit(step, "min", offload=False)
+    assert temporaries(fitted, *args) < 3 * 16 * args[1].nbytes
+    assert_close(fitted(*args), jax.jit(step)(*args))
+
+
 def test_a_clip_that_is_reduced_over_the_batch_is_not_written_out_twice():
     def activation(h):
         h = jnp.clip(2 * (1.3 * jax.nn.silu(h) + 0.2) + 1, -1, 1)
