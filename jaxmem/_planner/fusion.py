@@ -69,6 +69,6 @@ def fuse(schedule: Schedule, steps: Sequence[Step], stage_of: Sequence[int]) -> 
                 loaders[buffer] = *loaders.get(buffer, ()), position
                 fusion[buffer] = -1 if buffer in fusion else root
     births.update({buffer: -1 for buffer in graph.inputs if buffer in last})
-    for buffer in graph.stacked:  # It leaves once it has passed the barrier after its stage.
+    for buffer in graph.stacked:  # It is in its stack by the end of its stage.
         last[buffer] = max(last[buffer], bisect.bisect(stage_of, stage_of[births[buffer]]) - 1)
     return Fused(births, last, readers, apart, spared)

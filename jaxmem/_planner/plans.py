@@ -59,6 +59,11 @@ class GraphPlan:
         return saved if self.is_joined else [*slices.of_inputs(self.schedule), *saved]
 
     @functools.cached_property
+    def early(self) -> set[int]:
+        """The outputs that it writes to its scan's stacks itself. In sections, XLA is left to."""
+        return set() if self.is_joined else slices.of_outputs(self.schedule)
+
+    @functools.cached_property
     def doubled(self) -> NDArray[np.int64]:
         """At each stage, the bytes that it keeps which stand in its loop's stack as well."""
         return self.timeline.doubled(self.kept)

@@ -1,8 +1,8 @@
-"""Decides when a scan's iteration reads its large slices out of their stacks.
+"""Decides when a scan's iteration reads and writes the large rows of its stacks.
 
-They are a layer's weights, and what the forward loop has saved. Left to the loop, all of them are
-copied out at the start of an iteration. Read in their own stage, they wait in the stack until then,
-and need no copy at all if they melt into their readers.
+Left to the loop, a layer's weights and saved values are all copied out at the start of an
+iteration, and the weights' gradients can wait for its end. A row that is read in its own stage
+takes no memory until then, and none at all if it melts into its readers.
 """
 
 from collections import defaultdict
@@ -29,6 +29,7 @@ class Slice(NamedTuple):
 
 
 def of_inputs(schedule: Schedule) -> list[Slice]:
+    """In both halves."""
     return _slices(schedule, schedule.graph.sliced or frozenset(), 0)
 
 
@@ -36,6 +37,13 @@ def of_saved(schedule: Schedule, kept: frozenset[int]) -> list[Slice]:
     if schedule.graph.sliced is None or schedule.turn is None:
         return []
     return _slices(schedule, kept, schedule.turn + 1)
+
+
+def of_outputs(schedule: Schedule) -> set[int]:
+    """The large ones, but for those that the backward half is given and only passes on."""
+    graph = schedule.graph
+    made = (buffer for buffer in graph.stacked if graph.producer.get(buffer) != graph.turn)
+    return {buffer for buffer in made if schedule.size(buffer) >= _LARGE}
 
 
 def _slices(schedule: Schedule, buffers: frozenset[int], start: int) -> list[Slice]:

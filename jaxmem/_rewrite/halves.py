@@ -2,11 +2,13 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from jaxmem._graph.program import Joined
 from jaxmem._planner.offload import Copy
 from jaxmem._planner.plans import GraphPlan
+from jaxmem._rewrite.stacks import Row
 from jaxmem._rewrite.stages import Setting, Stages
 from jaxmem._transfer.barrier import barrier
 from jaxmem._transfer.calls import new_ticket
@@ -51,7 +53,7 @@ class Halves:
 
     @property
     def late_inputs(self) -> set[int]:
-        """The positions of the forward inputs that may be given as `stacks.Unread`."""
+        """The positions of the forward inputs that may be given as `Row`s."""
         numbers = self.plan.schedule.graph.numbers
         return self._late_among([numbers[value] for value in self.joined.body.inputs])
 
@@ -59,6 +61,12 @@ class Halves:
     def late_saved(self) -> set[int]:
         """The same for what `forward` saves."""
         return self._late_among(self._stacked)
+
+    @property
+    def early_outputs(self) -> list[int]:
+        """The positions of the backward outputs that are best stacked as soon as they are made."""
+        numbers, outputs = self.plan.schedule.graph.numbers, self.joined.body.outputs
+        return [at for at, value in enumerate(outputs) if numbers.get(value) in self.plan.early]
 
     def _late_among(self, keys: Sequence[int | Copy]) -> set[int]:
         late = {read.buffer for read in self.plan.late}
@@ -99,9 +107,14 @@ class Halves:
         operands: Sequence[Any],
         saved: Sequence[Any],
         incoming: Sequence[Incoming],
+        targets: Mapping[int, Row] = MappingProxyType({}),
     ) -> tuple[list[Any], list[Incoming]]:
-        """`rereads` has forward inputs by their position."""
+        """`rereads` has forward inputs by their position. The outputs at the positions of `targets`
+        are written to those rows, and returned in them.
+        """
         stages = self._stages()
+        for at, row in targets.items():
+            stages.stack(self.joined.body.outputs[at], row)
         stages.give([self.joined.body.inputs[at] for at in rereads], list(rereads.values()))
         stages.give(self.joined.turn.outputs, operands)
         stages.hold(self._stacked, saved)
@@ -111,4 +124,7 @@ class Halves:
                 stages.held[copy.buffer] = array
         stages.run(self.turn + 1, len(self.plan.schedule.stages))
         incoming = [Incoming(stages.held[copy], stages.next.get(copy)) for copy in self._carried]
-        return stages.take(self.joined.body.outputs), incoming
+        outputs = stages.take(self.joined.body.outputs)
+        for at, row in targets.items():
+            outputs[at] = Row(stages.held[row], row.index)
+        return outputs, incoming

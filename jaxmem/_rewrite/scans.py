@@ -1,6 +1,6 @@
 """Traces a forward scan and its backward scan, range by range."""
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -16,8 +16,8 @@ from jaxmem._rewrite.replay import Scope
 from jaxmem._rewrite.stages import Setting
 from jaxmem._transfer.barrier import barrier
 
-Body = Callable[[dict[int, Any], Any, Any], tuple[Sequence[Any], Any, Any]]
-"""(inputs by position, own carry, own slice) -> (outputs, own carry, own slice)."""
+Body = Callable[[dict[int, Any], Any, Any, dict[int, stacks.Row]], tuple[Sequence[Any], Any, Any]]
+"""(inputs by position, own carry, own slice, rows to write) -> (outputs, own carry, own slice)."""
 _FEW_ITERATIONS = 8
 """In a trip. Of more, each gets a barrier, or XLA could make all of their reruns first."""
 
@@ -63,30 +63,33 @@ class _Sweep:
         state: Any,
         own: Any,
         slices: Any,
-        late: Container[int] = (),
+        late: Collection[int] = (),
+        early: Collection[int] = (),
     ) -> tuple[Any, Any, Any]:
-        """The body reads the scanned inputs at the `late` positions itself."""
+        """The body itself slices the inputs at `late`, and stacks the outputs at `early`."""
         length, reverse = self.eqn.params["length"], self.eqn.params["reverse"]
-        scanned = {at: stacks.unread(a) if at in late else a for at, a in self.scanned.items()}
+        scanned = {at: stacks.by_row(a) if at in late else a for at, a in self.scanned.items()}
 
-        def iterate(carry: Any, own: Any, rows: Any, own_row: Any) -> tuple[Any, Any, Any, Any]:
+        def iterate(carry: Any, own: Any, rows: Any, own_row: Any, targets: Any) -> Any:
             inputs = self.whole | rows | dict(zip(self._carries, carry, strict=True))
-            outputs, own, own_row = body(inputs, own, own_row)
+            outputs, own, own_row = body(inputs, own, own_row, targets)
             return list(outputs[: len(carry)]), own, list(outputs[len(carry) :]), own_row
 
         def whole(both: Any, xs: Any) -> Any:
-            carry, own, rows, own_row = iterate(*both, *xs)
+            (carry, own), (rows, own_row) = both, xs
+            carry, own, rows, own_row = iterate(carry, own, rows, own_row, {})
             return (carry, own), (rows, own_row)
 
         def part(both: Any, own_row: Any) -> Any:
             (position, carry, stacked), own = both
             index = length - 1 - position if reverse else position
             rows = {at: stacks.row(array, index) for at, array in scanned.items()}
-            carry, own, rows, own_row = iterate(carry, own, rows, own_row)
+            targets = {at: stacks.Row(stacked[at - len(carry)], index) for at in early}
+            carry, own, rows, own_row = iterate(carry, own, rows, own_row, targets)
             stacked = [stacks.with_row(a, row, index) for a, row in zip(stacked, rows, strict=True)]
             return ((position + 1, carry, stacked), own), own_row
 
-        if count == length:
+        if count == length and not early:
             (carry, own), (stacked, slices) = stacks.scan(
                 self.zero, whole, (state[1], own), (scanned, slices), count, reverse, unroll
             )
@@ -103,7 +106,7 @@ def _halves(joint: Joint, index: int, part: Range, setting: Setting) -> Halves:
 
 
 def _save(sweep: _Sweep, halves: Halves, state: Any) -> tuple[Any, Any]:
-    def body(inputs: dict[int, Any], tickets: Any, _: None) -> tuple[Sequence[Any], Any, Any]:
+    def body(inputs: dict[int, Any], tickets: Any, *_: Any) -> tuple[Sequence[Any], Any, Any]:
         results, saved, tickets = halves.forward([inputs[at] for at in sorted(inputs)], tickets)
         return results[: len(sweep.outputs)], tickets, saved
 
@@ -117,7 +120,7 @@ def _advance(sweep: _Sweep, count: int, unroll: int, state: Any, setting: Settin
     """Runs iterations forward as they were written, and saves nothing."""
     run = substitutes.body(sweep.node, setting.substitute)
 
-    def body(inputs: dict[int, Any], *_: None) -> tuple[Sequence[Any], None, None]:
+    def body(inputs: dict[int, Any], *_: Any) -> tuple[Sequence[Any], None, None]:
         results = run(*(inputs[at] for at in sorted(inputs)))
         return [results[at] for at in sweep.outputs], None, None
 
@@ -139,17 +142,19 @@ def _restore(sweep: _Sweep, halves: Halves, state: Any, bundle: Any) -> Any:
     count = halves.iterations
     unroll = sweep.unroll(halves.plan, count)
 
-    def body(inputs: dict[int, Any], incoming: Any, saved: Any) -> tuple[Sequence[Any], Any, None]:
+    def body(inputs: dict[int, Any], incoming: Any, saved: Any, targets: Any) -> Any:
         rereads = {~at: array for at, array in inputs.items() if at < 0}
         operands = [inputs[at] for at in sorted(inputs) if at >= 0]
         if unroll > _FEW_ITERATIONS:
             operands, saved = barrier((operands, saved))
-        return *halves.backward(rereads, operands, saved, incoming), None
+        return *halves.backward(rereads, operands, saved, incoming, targets), None
 
     saved, tickets = bundle
-    saved = [stacks.unread(a) if at in halves.late_saved else a for at, a in enumerate(saved)]
-    late = {~at for at in halves.late_inputs}
-    return sweep.run(body, count, unroll, state, halves.first_fetches(tickets), saved, late)[0]
+    saved = [stacks.by_row(a) if at in halves.late_saved else a for at, a in enumerate(saved)]
+    late, incoming = {~at for at in halves.late_inputs}, halves.first_fetches(tickets)
+    is_plain = all(stacks.is_plain(var.aval) for var in sweep.eqn.outvars)
+    early = halves.early_outputs if is_plain else []
+    return sweep.run(body, count, unroll, state, incoming, saved, late, early)[0]
 
 
 def _replay(again: _Sweep, sweep: _Sweep, halves: Halves, state: Any, checkpoints: Any) -> Any:

@@ -17,27 +17,29 @@ from jaxmem._rewrite.replay import zeros_of
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Unread:
-    """A stack from which the body reads its own row. It gets this with the iteration's `index`."""
+class Row:
+    """A row in its stack, which a body reads or writes itself. The loop fills in the `index`."""
 
     stack: Any
     index: Any = None
 
 
-def unread(stack: Any) -> Any:
-    """What is no array of numbers on the device stays as it is, for the loop to read."""
-    return Unread(stack) if isinstance(stack, jax.Array) and _is_plain(jax.typeof(stack)) else stack
+def by_row(stack: Any) -> Any:
+    """What is no array of numbers on the device stays as it is, for the loop to handle."""
+    return Row(stack) if isinstance(stack, jax.Array) and is_plain(jax.typeof(stack)) else stack
 
 
 def row(array: Any, index: Any) -> Any:
-    if isinstance(array, Unread):
-        return Unread(array.stack, index)
+    if isinstance(array, Row):
+        return Row(array.stack, index)
     if array.dtype == jax.dtypes.float0:
         return np.zeros(array.shape[1:], array.dtype)
     return jax.lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
 
 
 def with_row(array: Any, new: Any, index: Any) -> Any:
+    if isinstance(new, Row):
+        return new.stack
     if array.dtype == jax.dtypes.float0:
         return array
     return jax.lax.dynamic_update_index_in_dim(array, new, index, 0, allow_negative_indices=False)
@@ -45,7 +47,7 @@ def with_row(array: Any, new: Any, index: Any) -> Any:
 
 def room(zero: Any, aval: Any) -> Any:
     zeros = zeros_of(aval)
-    return zeros if zero is None or not _is_plain(aval) else jax.lax.full_like(zeros, zero)
+    return zeros if zero is None or not is_plain(aval) else jax.lax.full_like(zeros, zero)
 
 
 def scan(
@@ -57,9 +59,9 @@ def scan(
     reverse: bool,
     unroll: int = 1,
 ) -> Any:
-    """As `lax.scan`, but `xs` may hold `Unread` stacks."""
+    """As `lax.scan`, but `xs` may hold `Row`s."""
     leaves, structure = jax.tree.flatten(xs)
-    late = {at: leaf for at, leaf in enumerate(leaves) if isinstance(leaf, Unread)}
+    late = {at: leaf for at, leaf in enumerate(leaves) if isinstance(leaf, Row)}
     if not late:
         return _scan(zero, body, init, xs, length, reverse, unroll)
 
@@ -88,7 +90,7 @@ def _scan(
     stacks = {
         at: jax.lax.broadcast(room(zero, aval), (length,))
         for at, aval in enumerate(avals)
-        if _is_plain(aval)
+        if is_plain(aval)
     }
 
     def iterate(state: Any, rows: Any) -> Any:
@@ -104,6 +106,6 @@ def _scan(
     return carry, jax.tree.unflatten(layout, [(stacks | others)[at] for at in range(len(avals))])
 
 
-def _is_plain(aval: Any) -> bool:
+def is_plain(aval: Any) -> bool:
     is_number = aval.dtype == bool or jnp.issubdtype(aval.dtype, jnp.number)
     return is_number and aval.memory_space == jax.memory.Space.Device

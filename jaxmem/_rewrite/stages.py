@@ -20,7 +20,7 @@ from jaxmem._transfer.agreement import Agreement
 from jaxmem._transfer.barrier import barrier, has_buffer
 from jaxmem._transfer.routes import Place, Route
 
-Key = int | Copy | Value | stacks.Unread
+Key = int | Copy | Value | stacks.Row
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,8 +52,8 @@ class Stages:
     """One trace of some of a plan's stages.
 
     `held` has the arrays by buffer, and what a copy is holding (its ticket, or its bytes in flight)
-    by the copy itself, and the index into an unread stack by that stack. Whatever passes through a
-    barrier is replaced there by the barrier's result.
+    by the copy itself. By a `Row` it has the index to read at, or the stack once that is written.
+    Whatever passes through a barrier is replaced there by the barrier's result.
     """
 
     def __init__(
@@ -62,7 +62,8 @@ class Stages:
         """`is_stacked` says that a scan stacks what passes the turn."""
         self.plan, self.setting, self._period = plan, setting, period
         self.held: dict[Key, Any] = {}
-        self._unread: dict[Key, stacks.Unread] = {}
+        self._unread: dict[Key, stacks.Row] = {}
+        self._unwritten: dict[int, list[stacks.Row]] = collections.defaultdict(list)
         self._unpinned: list[Key] = []  # Made since the last barrier.
         self._read_later = _read_in_other_sections(plan)
         self._calls: dict[tuple[str, int], list[Copy]] = collections.defaultdict(list)
@@ -85,10 +86,14 @@ class Stages:
 
     def hold(self, keys: Sequence[Key], arrays: Sequence[Any]) -> None:
         for key, array in zip(keys, arrays, strict=True):
-            if isinstance(array, stacks.Unread):
+            if isinstance(array, stacks.Row):
                 self._unread[key], self.held[array] = array, array.index
             else:
                 self.held[key] = array
+
+    def stack(self, value: Value, row: stacks.Row) -> None:
+        """Has the value written to this row before the stage after its own begins."""
+        self._unwritten[self.plan.schedule.graph.numbers[value]].append(row)
 
     def take(self, values: Sequence[Value]) -> list[Any]:
         """The arrays of values that are constants, or that the schedule holds for its end."""
@@ -169,7 +174,7 @@ class Stages:
                 self._put(copy.buffer, array)
 
     def _section(
-        self, stages: Sequence[list[Step]], unread: dict[int, stacks.Unread], *, is_pinned: bool
+        self, stages: Sequence[list[Step]], unread: dict[int, stacks.Row], *, is_pinned: bool
     ) -> None:
         """The buffers of `unread` are sliced first. Their indices pass the barrier for them."""
         steps, graph = [step for stage in stages for step in stage], self.plan.schedule.graph
@@ -193,7 +198,10 @@ class Stages:
                 self.held[buffer] = array
                 # Results go through the next barrier too. If the weights' gradients did not, their
                 # matmuls would drift to the end and hold every activation until then.
-                if buffer in self._bare:
+                if buffer in self._unwritten:
+                    for row in self._unwritten[buffer]:
+                        self._put(row, stacks.with_row(row.stack, array, row.index))
+                elif buffer in self._bare:
                     self._unpinned += step.inputs  # They tie the next barrier to the last one.
                 elif buffer in self._read_later:
                     self._unpinned.append(buffer)

@@ -36,6 +36,14 @@ def test_a_layer_holds_few_of_its_weights_and_gradients_at_once():
     assert_close(fitted(*args), jax.jit(step)(*args))
 
 
+@pytest.mark.h100
+def test_so_it_does_on_an_h100():
+    weights = [jax.ShapeDtypeStruct((3, 4096, 4096), jnp.bfloat16)] * 8
+    args = weights, jax.ShapeDtypeStruct((256, 4096), jnp.bfloat16)
+    fitted = jaxmem.fit(jax.grad(scanned(chain)), "min", offload=False, target="h100")
+    assert temporaries(fitted, *args) < 4 * 2 * 4096**2
+
+
 def test_a_weight_does_not_wait_from_its_rerun_to_its_gradient():
     step, args = jax.grad(scanned(chain)), inputs(8)
     fitted = jaxmem.fit(step, policy=policies.keep(ops="inputs") | policies.RECOMPUTE_ALL)
@@ -68,6 +76,12 @@ def test_each_iteration_gets_its_own_rows_of_every_kind(reverse, offload):
     args += normal(6, layers, WIDTH, WIDTH) > 0, jax.random.split(jax.random.key(0), layers)
     fitted = jaxmem.fit(step, "min", offload=offload)
     assert offload or len(list(scans(fitted.trace(*args).jaxpr))) > 2
+    assert_close(fitted(*args), jax.jit(step)(*args))
+
+
+def test_two_weights_with_one_gradient_both_get_it():
+    step = jax.grad(scanned(lambda x, w: chain(x, [w[0] + w[1], w[2]])))
+    fitted, args = jaxmem.fit(step, policy=policies.RECOMPUTE_ALL), inputs(3)
     assert_close(fitted(*args), jax.jit(step)(*args))
 
 
