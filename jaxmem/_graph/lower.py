@@ -282,14 +282,12 @@ def _with(values: Sequence[Value], their: Sequence[Role], *wanted: Role) -> list
 
 
 def _slicing(body: Graph) -> Graph:
-    """A scan's body that reads its own slices, unless that would add kernels to a small one."""
+    """A scan's body, with the inputs and outputs that are rows of its stacks."""
     assert body.turn is not None
     passed_on = {*body.ops[body.turn].inputs, *body.outputs}
     sliced = body.lasting - body.resident - passed_on
     stacked = frozenset(body.outputs) - body.resident
-    return (
-        body if body.launch_seconds else dataclasses.replace(body, sliced=sliced, stacked=stacked)
-    )
+    return dataclasses.replace(body, sliced=sliced, stacked=stacked)
 
 
 def _workspace(node: Node, kernels: Kernels, first: int) -> int:

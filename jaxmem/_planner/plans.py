@@ -50,18 +50,20 @@ class GraphPlan:
 
     @functools.cached_property
     def late(self) -> list[slices.Slice]:
-        """Its own reads from its scan's stacks. The loop makes the others.
-
-        In sections, XLA finds a lean order for the weights, and their gathers can start early.
-        """
+        """Its own reads from its scan's stacks. The loop makes the others."""
         copied = {copy.buffer for copy in self.offload.copies}
         saved = slices.of_saved(self.schedule, frozenset(self.timeline.saved.keys() - copied))
-        return saved if self.is_joined else [*slices.of_inputs(self.schedule), *saved]
+        return [*slices.of_inputs(self.schedule), *saved] if self._pins_weights else saved
 
     @functools.cached_property
     def early(self) -> set[int]:
-        """The outputs that it writes to its scan's stacks itself. In sections, XLA is left to."""
-        return set() if self.is_joined else slices.of_outputs(self.schedule)
+        """The outputs that it writes to its scan's stacks itself."""
+        return slices.of_outputs(self.schedule) if self._pins_weights else set()
+
+    @property
+    def _pins_weights(self) -> bool:
+        """In sections, they pass no barrier, so that their gathers can start early."""
+        return not (self.is_joined or self.is_loose)
 
     @functools.cached_property
     def doubled(self) -> NDArray[np.int64]:

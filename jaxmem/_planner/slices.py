@@ -34,7 +34,8 @@ def of_inputs(schedule: Schedule) -> list[Slice]:
 
 
 def of_saved(schedule: Schedule, kept: frozenset[int]) -> list[Slice]:
-    if schedule.graph.sliced is None or schedule.turn is None:
+    """In the backward half. A body of small ops is spared the kernels that this can add."""
+    if schedule.graph.sliced is None or schedule.turn is None or schedule.graph.launch_seconds:
         return []
     return _slices(schedule, kept, schedule.turn + 1)
 
