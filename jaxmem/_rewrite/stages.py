@@ -88,6 +88,8 @@ class Stages:
         for key, array in zip(keys, arrays, strict=True):
             if isinstance(array, stacks.Row):
                 self._unread[key], self.held[array] = array, array.index
+                # A GPU's compiler may work an index out beforehand, and fails at a barrier.
+                self._bare.update(() if self.plan.schedule.graph.on_cpu else [array])
             else:
                 self.held[key] = array
 
@@ -176,7 +178,7 @@ class Stages:
     def _section(
         self, stages: Sequence[list[Step]], unread: dict[int, stacks.Row], *, is_pinned: bool
     ) -> None:
-        """The buffers of `unread` are sliced first. Their indices pass the barrier for them."""
+        """The buffers of `unread` are sliced first. They themselves pass no barrier here."""
         steps, graph = [step for stage in stages for step in stage], self.plan.schedule.graph
         made = {buffer for step in steps for buffer in step.outputs}
         needed = [unread.get(b, b) for step in steps for b in step.inputs if b not in made]
