@@ -150,7 +150,8 @@ def _restore(sweep: _Sweep, halves: Halves, state: Any, bundle: Any) -> Any:
         return *halves.backward(rereads, operands, saved, incoming, targets), None
 
     saved, tickets = bundle
-    saved = [stacks.by_row(a) if at in halves.late_saved else a for at, a in enumerate(saved)]
+    unread = halves.late_saved
+    saved = [stacks.by_row(a) if at in unread else a for at, a in enumerate(saved)]
     late, incoming = {~at for at in halves.late_inputs}, halves.first_fetches(tickets)
     is_plain = all(stacks.is_plain(var.aval) for var in sweep.eqn.outvars)
     early = halves.early_outputs if is_plain else []
