@@ -96,8 +96,14 @@ class Solver:
             # On a CPU that route saves nothing, since the host's memory is the device's.
             link = dataclasses.replace(self.rates.link, prefetch_in_loops=False)
         restacks = link is None or is_cpu or self.uses_engine
-        splits = self.program_edition >= editions.LEAN_SPLITS
-        means = Means(self.request.recompute, link, restacks, loosens, splits_leanest=splits)
+        means = Means(
+            self.request.recompute,
+            link,
+            restacks,
+            loosens,
+            splits_leanest=self.program_edition >= editions.LEAN_SPLITS,
+            unrolls_chunks=self.program_edition >= editions.UNROLLED_CHUNKS,
+        )
         return Search(graph, means, self._host_room)
 
     @functools.cached_property

@@ -78,7 +78,7 @@ def _shape(outcome: Outcome) -> Any:
     def of(plan: Any) -> Any:
         copies = [dataclasses.astuple(copy) for copy in plan.offload.copies]
         inner = [
-            [(r.count, r.chunk, of(r.body)) for r in p.ranges]
+            [(r.count, r.chunk, r.is_unrolled, of(r.body)) for r in p.ranges]
             if hasattr(p, "ranges")
             else [of(body) for body in p.bodies]
             for p in plan.inner_plans()

@@ -22,6 +22,7 @@ from jaxmem._graph import (
     rows,
     scatters,
     slow_ops,
+    splits,
 )
 from jaxmem._graph.bodies import Role, passed_in, roles
 from jaxmem._graph.kernels import Kernel, Kernels
@@ -111,6 +112,9 @@ class Lowering:
             program, phase = picks.rename(program, phase)
         if self.edition >= editions.OUTER_PRODUCTS:
             program, phase = outer.rename(program, phase)
+        knows_splits = self.program_edition >= editions.SPLITS
+        if knows_splits:
+            program, phase = splits.expand(program, phase)
         cpu_rules = self.platform == "cpu" and self.edition >= editions.CPU_HABITS
         knows_melting = cpu_rules and self.edition >= editions.MELTED
         melted = cpu.melted(program, phase) if knows_melting else set()
@@ -120,6 +124,8 @@ class Lowering:
         reruns = Reruns.of(program, phase, self.program_edition)
         copied = self._copied(program, reruns.exact)
         solid = {*program.outputs, *(turn.inputs if turn else ()), *reruns.exact, *copied}
+        joins = splits.concatenations(program) if knows_splits and self.platform == "gpu" else set()
+        solid.update(part for node in joins for part in node.inputs)
         group = {
             node: (phase[node], node in tail, {*map(self.actions.get, node.outputs)})
             for node in program.nodes
@@ -167,6 +173,7 @@ class Lowering:
                     repeatable=reruns.allows(kernel) and node not in tail,
                     tail=node in tail,
                     closes=ends_sum or not copied.isdisjoint(kernel.outputs),
+                    opens=not joins.isdisjoint(kernel.nodes),
                     overwrites=scatters_in and bool(kernels.bases(node.inputs[:1])),
                     brings=tuple(brings.get(at, ())),
                     is_tied=at in tied,

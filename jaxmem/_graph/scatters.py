@@ -2,12 +2,11 @@
 
 import collections
 import dataclasses
-from collections.abc import Iterator
 
 import jax
 import numpy as np
 
-from jaxmem._graph import primitives
+from jaxmem._graph import primitives, splits
 from jaxmem._graph.program import Node, Program, Value, readers_of
 
 _Phases = dict[Node, int]
@@ -64,17 +63,6 @@ def _with_late_slices(phase: _Phases) -> _Phases:
             scatters = [own[0] for own in found if len(own) == 1 and primitives.is_scatter(own[0])]
             if len(scatters) == len(found) and all(phase[s] == phase[node] for s in scatters):
                 gone.add(node)
-                for scatter, part in zip(scatters, _slices(node), strict=True):
+                for scatter, part in zip(scatters, splits.slices(node), strict=True):
                     before[scatter].append(part)
     return {new: phase[old] for old in phase if old not in gone for new in (*before[old], old)}
-
-
-def _slices(split: Node) -> Iterator[Node]:
-    axis, whole = split.eqn.params["axis"], split.inputs[0].aval.shape
-    start, limit = [0] * len(whole), list(whole)
-    for var, part in zip(split.eqn.outvars, split.outputs, strict=True):
-        limit[axis] = start[axis] + part.aval.shape[axis]
-        params = {"start_indices": tuple(start), "limit_indices": tuple(limit), "strides": None}
-        eqn = split.eqn.replace(primitive=jax.lax.slice_p, params=params, outvars=[var])
-        yield dataclasses.replace(split, eqn=eqn, outputs=[part])
-        start[axis] = limit[axis]

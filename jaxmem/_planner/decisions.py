@@ -28,10 +28,20 @@ def encode(plan: GraphPlan) -> dict[str, Any]:
         "inner": [
             [encode(body) for body in inner.bodies]
             if isinstance(inner, NestPlan)
-            else [{"count": r.count, "chunk": r.chunk, **encode(r.body)} for r in inner.ranges]
+            else list(map(_encode_range, inner.ranges))
             for inner in plan.inner_plans()
         ],
     }
+
+
+def _encode_range(part: Range) -> dict[str, Any]:
+    own = {"count": part.count, "chunk": part.chunk, "unrolled": part.is_unrolled}
+    return own | encode(part.body)
+
+
+def _decode_range(search: Search, data: Any) -> Range:
+    body = decode(search, data)
+    return Range(int(data["count"]), body, int(data["chunk"]), bool(data.get("unrolled")))
 
 
 def decode(search: Search, data: Any) -> GraphPlan:
@@ -40,8 +50,7 @@ def decode(search: Search, data: Any) -> GraphPlan:
     for loop, parts in zip(search.loops, data["inner"], strict=True):
         if isinstance(loop, PairSearch):
             (body,) = loop.bodies
-            ranges = [Range(int(p["count"]), decode(body, p), int(p["chunk"])) for p in parts]
-            inner.append(loop.checked(ranges))
+            inner.append(loop.checked([_decode_range(body, part) for part in parts]))
             continue
         bodies = tuple(decode(body, part) for body, part in zip(loop.bodies, parts, strict=True))
         inner.append(

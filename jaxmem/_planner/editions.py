@@ -91,5 +91,9 @@ BATCHES = 17
 LEAN_SPLITS = 17
 """`Means.splits_leanest`. It goes by the edition of the program. No stored plan depends on it, but
 the search by the edition before has to find what it used to."""
+UNROLLED_CHUNKS = 18
+"""`Range.is_unrolled`. It goes by the edition of the program."""
+SPLITS = 18
+"""`_graph/splits.py`. It goes by the edition of the program."""
 
-FIRST, LATEST = 1, 17
+FIRST, LATEST = 1, 18

@@ -41,6 +41,8 @@ class Op:
     """Part of the update after the last gradient, so free to run as soon as it can."""
     closes: bool = False
     """Whether it ends its stage, though it is not heavy."""
+    opens: bool = False
+    """Whether it begins a stage."""
     overwrites: bool = False
     """Whether it can write over its first input, though it is heavy."""
     brings: tuple[int, ...] = ()
@@ -249,3 +251,5 @@ class Means:
     """Whether a scan may be split into ranges with plans of their own, or run in chunks."""
     splits_leanest: bool = True
     """Whether a scan is split for a lower peak too, where no split fits."""
+    unrolls_chunks: bool = True
+    """Whether a scan's short chunks may be unrolled."""

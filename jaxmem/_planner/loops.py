@@ -2,6 +2,7 @@
 
 import abc
 import bisect
+import dataclasses
 import functools
 import math
 from collections.abc import Iterator, Sequence
@@ -11,6 +12,7 @@ import numpy as np
 
 from jaxmem._planner.graph import Pair
 from jaxmem._planner.plans import NestPlan, PairPlan, Range, rank
+from jaxmem._planner.ranges import added_up, rerun_flops
 
 if TYPE_CHECKING:
     from jaxmem._planner.search import Search
@@ -20,8 +22,18 @@ UNLIMITED = 2**62
 _STEP_DOWN = 1.1
 _SMALL_BODY = 40  # In ops. It has few seeds, and a full search of it is quick.
 _WORTH_A_SPLIT = 0.99  # Each range is compiled apart, so a split has to gain this much.
+_FEWER_FLOPS = 0.9
+_UNROLLED_SIZES = (2, 4)  # Longer chunks gain next to nothing, and take longer to compile.
+_UNROLLED_OPS = 160  # In a chunk, at most.
+_UNROLLED_CHUNKS = 8  # At least. Fewer would spare little of what the carries take.
 
 P = TypeVar("P", bound=PairPlan | NestPlan)
+
+
+def _unrolled(part: Range) -> Range:
+    """With its chunks unrolled if they can be."""
+    can = part.chunk in _UNROLLED_SIZES and not (part.body.offload.copies or part.body.inner)
+    return dataclasses.replace(part, is_unrolled=can)
 
 
 class InnerSearch(abc.ABC, Generic[P]):
@@ -83,7 +95,8 @@ class PairSearch(InnerSearch[PairPlan]):
         return self._plan(Range(self._pair.length, self._body.untouched(self._pair.length)))
 
     def adopt(self, plan: PairPlan) -> PairPlan:
-        return self._plan(*(Range(r.count, self._body.adopt(r.body), r.chunk) for r in plan.ranges))
+        ours = (dataclasses.replace(r, body=self._body.adopt(r.body)) for r in plan.ranges)
+        return self._plan(*ours)
 
     def _best(self, budget: int, *, thorough: bool) -> PairPlan:
         def order(plan: PairPlan) -> tuple[int, float]:
@@ -102,7 +115,10 @@ class PairSearch(InnerSearch[PairPlan]):
     def _is_worthy(self, split: PairPlan, best: PairPlan, budget: int) -> bool:
         if best.peak > budget and self._body.means.splits_leanest:
             return split.peak <= max(budget, _WORTH_A_SPLIT * best.peak)
-        return split.peak <= budget and split.seconds < _WORTH_A_SPLIT * best.seconds
+        # A body that is unrolled is small and compiles quickly, so any gain will do for that.
+        spares_flops = rerun_flops(split) < _FEWER_FLOPS * rerun_flops(best)
+        share = 1 if split.ranges[0].is_unrolled and spares_flops else _WORTH_A_SPLIT
+        return split.peak <= budget and split.seconds < share * best.seconds
 
     def _whole_trips(self, part: Range) -> list[Range]:
         rest = part.count % self._trip
@@ -117,7 +133,7 @@ class PairSearch(InnerSearch[PairPlan]):
             part.count > 0 and (part.chunk == 0 or self._can_chunk(part)) for part in ranges
         ):
             raise ValueError("its ranges do not divide the loop")
-        return self._plan(*ranges)
+        return self._plan(*(_unrolled(part) if part.is_unrolled else part for part in ranges))
 
     def _can_chunk(self, part: Range) -> bool:
         return self._may_rerun and 0 < part.chunk < part.count and part.count % part.chunk == 0
@@ -136,17 +152,31 @@ class PairSearch(InnerSearch[PairPlan]):
             sizes.add(min(math.isqrt(length * self._pair.carry_bytes // least), length // 2))
         return sorted({max(size // self._trip, 1) * self._trip for size in sizes})
 
+    @property
+    def _unrolled_sizes(self) -> list[int]:
+        """Of the chunks that are unrolled.
+
+        A CPU runs a body of small ops no faster that way, and the user's own `unroll` comes first.
+        """
+        graph = self._body.graph
+        is_tiny = graph.on_cpu and graph.launch_seconds > 0
+        if is_tiny or self._trip > 1 or self._body.loops or not self._body.means.unrolls_chunks:
+            return []
+        most = min(_UNROLLED_OPS // len(graph.ops), self.trips // _UNROLLED_CHUNKS)
+        return [size for size in _UNROLLED_SIZES if size <= most]
+
     def _chunked(self, budget: int) -> Iterator[PairPlan]:
         """Nested checkpoints, whose memory grows as the square root of the length."""
         length, carry = self._pair.length, self._pair.carry_bytes
         if not self._may_rerun or length < 6:
             return
-        for size in self._chunk_sizes:
+        for size in sorted({*self._chunk_sizes, *self._unrolled_sizes}):
             rest = length % size
             checkpoints = length // size * carry
             body = self._body.best(max(budget - checkpoints, 0), repeat=size, thorough=False)
-            ranges = Range(length - rest, body, size), Range(rest, body)
-            yield self._plan(*(part for part in ranges if part.count))
+            chunks = Range(length - rest, body, size)
+            chunks = _unrolled(chunks) if size in self._unrolled_sizes else chunks
+            yield self._plan(*(part for part in (chunks, Range(rest, body)) if part.count))
 
     def _splits(self, fitting: Range, budget: int) -> Iterator[PairPlan]:
         """Plans whose last iterations save more than the others, since they are needed first."""
@@ -175,51 +205,13 @@ class PairSearch(InnerSearch[PairPlan]):
         """The split with the fewest lean iterations that fits, or else the one with the most."""
 
         def plan(count: int) -> PairPlan:
-            ranges = Range(count, lean.body, lean.chunk), Range(self.trips - count, fast.body)
-            return self._plan(*ranges)
+            last = Range(self.trips - count, fast.body)
+            return self._plan(dataclasses.replace(lean, count=count), last)
 
         counts = range(2 * lean.chunk or self._trip, self.trips, lean.chunk or self._trip)
         at = bisect.bisect(counts, False, key=lambda count: plan(count).peak <= budget)
         leanest = counts[-1:] if self._body.means.splits_leanest else ()
         return map(plan, counts[at : at + 1] or leanest)
 
-    def _nesting_seconds(self, part: Range) -> float:
-        """What an iteration of a chunk takes besides its work. It runs in one more loop, but its
-        stack is read back as soon as it is written, which can gain more than that.
-        """
-        graph, kept = self._body.graph, part.body.offload.kept_bytes
-        cached = min(kept, graph.cache_bytes / part.chunk) if kept <= graph.cache_bytes else 0
-        return max(graph.trip_seconds, graph.launch_seconds) - 2 * cached * graph.byte_seconds
-
     def _plan(self, *ranges: Range) -> PairPlan:
-        held = 0  # The bundles of the ranges so far.
-        peaks, seconds = [0, 0], [0.0, 0.0]
-        rereads: set[int] = set()
-        for part in ranges:
-            body, kept = part.body, part.body.offload.kept_bytes
-            turn = body.schedule.turn
-            assert turn is not None
-            own = body.offload.nbytes - (body.repeat - 1) * kept
-            if part.waiting == 1 < body.repeat:  # XLA removes a loop of one trip, and its stack.
-                own = own - body.doubled + body.unstacked
-            stack = (part.waiting - 1) * kept
-            halves = int(own[: turn + 1].max()), int(own[turn:].max())
-            forward = float(body.timeline.clock[turn])
-            seconds[0] += part.count * forward
-            seconds[1] += part.count * (body.seconds - (0 if part.chunk else forward))
-            if part.chunk:
-                seconds[1] += part.count * self._nesting_seconds(part)
-                held += part.count // part.chunk * self._pair.carry_bytes
-                peaks = [max(peaks[0], held + halves[0]), max(peaks[1], held + stack + max(halves))]
-                rereads.update(self._pair.outer)
-            else:
-                peaks = [max(p, held + stack + h) for p, h in zip(peaks, halves, strict=True)]
-                held += part.count * kept
-                rereads.update(body.schedule.read_after_turn)
-        return PairPlan(
-            ranges,
-            held,
-            (max(peaks[0] - held, 0), max(peaks[1] - held, 0)),
-            (seconds[0], seconds[1]),
-            frozenset(rereads & self._pair.outer.keys()),
-        )
+        return added_up(self._pair, ranges)

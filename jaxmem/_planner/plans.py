@@ -85,14 +85,23 @@ class GraphPlan:
     @functools.cached_property
     def seconds(self) -> float:
         """The estimated time of one run."""
+        barriers = 0 if self.is_loose else len(self.schedule.stages) - 1  # Each splits a kernel.
+        seconds = float(self.timeline.clock[-1]) + self.offload.seconds + self.stacking_seconds
+        return seconds + barriers * self.schedule.graph.launch_seconds
+
+    @property
+    def stacking_seconds(self) -> float:
+        """The part of `seconds` in which its loop stacks what it keeps, and unstacks that."""
         graph = self.schedule.graph
-        seconds = float(self.timeline.clock[-1]) + self.offload.seconds
-        seconds += 2 * max(self.offload.kept_bytes - graph.hot_bytes, 0) * graph.byte_seconds
-        if launch := graph.launch_seconds:
-            # A kernel stacks each kept buffer, and one unstacks it. A barrier splits a kernel.
-            barriers = 0 if self.is_loose else len(self.schedule.stages) - 1
-            seconds += launch * (2 * len(self.kept) + barriers)
-        return seconds
+        kernels = graph.launch_seconds and 2 * len(self.kept) * graph.launch_seconds
+        return kernels + 2 * max(self.offload.kept_bytes - graph.hot_bytes, 0) * graph.byte_seconds
+
+    @functools.cached_property
+    def saving_stages(self) -> int:
+        """After this many, its forward half has made all that it saves."""
+        return max(
+            (self.timeline.spans[buffer][0] + 1 for buffer in self.timeline.saved), default=0
+        )
 
     @property
     def lacks_barriers(self) -> bool:
@@ -135,6 +144,8 @@ class Range:
     chunk: int = 0
     """If set, the forward loop saves only its carry, once in this many iterations, and each such
     chunk is run again just before its backward pass."""
+    is_unrolled: bool = False
+    """Whether a chunk is written out, with no loop and no stacks of its own."""
 
     @property
     def waiting(self) -> int:

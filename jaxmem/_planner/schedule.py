@@ -182,7 +182,7 @@ def _split(graph: Graph, steps: list[Step], origin: list[int]) -> list[list[Step
         # XLA would fuse the making of such an operand into the heavy op, and so hold it twice.
         shares = is_heavy and any(b in made and last_reader[b] is not step for b in step.inputs)
         # A rerun must not share a stage with the first run, or XLA would merge the two.
-        if shares or step.phase != phase:
+        if shares or graph.ops[step.op].opens or step.phase != phase:
             phase, made = step.phase, set()
             stages.append([])
         stages[-1].append(step)

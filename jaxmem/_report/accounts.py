@@ -1,6 +1,7 @@
 """Reads the work, the memory over time and the copies out of the planner's result."""
 
 import collections
+import itertools
 from collections.abc import Iterator
 
 from jaxmem._graph.program import Program, Value
@@ -34,9 +35,19 @@ def flops(plan: GraphPlan, *, forward_only: bool = False) -> float:
                 for part in [max(parts, key=lambda p: flops(p.body))] if inner.is_choice else parts:
                     first = flops(part.body, forward_only=True)
                     second = flops(part.body) - (0 if part.chunk else first)
+                    second -= _spared_flops(part.body) / part.chunk if part.is_unrolled else 0
                     total += part.count * (first if is_forward else second)
             total += op.flops
     return total
+
+
+def _spared_flops(plan: GraphPlan) -> float:
+    """Of the forward ops after the last that saves, which end an unrolled chunk and do not run."""
+    steps = [step for stage in plan.schedule.stages[: plan.schedule.turn] for step in stage]
+    after = itertools.takewhile(
+        lambda step: plan.timeline.saved.keys().isdisjoint(step.outputs), reversed(steps)
+    )
+    return sum(plan.schedule.graph.ops[step.op].flops for step in after)
 
 
 def _at_peak(plan: GraphPlan) -> Iterator[Buffer]:

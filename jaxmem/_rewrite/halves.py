@@ -89,6 +89,13 @@ class Halves:
         saved, tickets = ([stages.held[k] for k in keys] for keys in (self._stacked, self._carried))
         return stages.take(self.joined.turn.inputs), saved, tickets
 
+    def saved_by(self, inputs: Sequence[Any]) -> list[Any]:
+        """What `forward` saves, with none of the work that comes after. The plan has no copies."""
+        stages = self._stages()
+        stages.give(self.joined.body.inputs, inputs)
+        stages.run(0, self.plan.saving_stages)
+        return [stages.held[key] for key in self._stacked]
+
     def first_fetches(self, tickets: Sequence[Any]) -> list[Incoming]:
         """Fetches for the first backward iteration what the others get from the one before."""
         route, stages = self.setting.route, self._stages()

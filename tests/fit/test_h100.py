@@ -112,6 +112,16 @@ def test_a_recurrent_cell_starts_no_more_kernels_than_under_a_checkpoint():
     assert model.steps < measure.kernels(fitted, *shapes) <= measure.kernels(theirs, *shapes)
 
 
+def test_a_wide_cell_recomputes_less_than_under_a_checkpoint_and_starts_fewer_kernels():
+    model = GRU(steps=256, width=1024, batch=256)
+    shapes = on_h100(jax.eval_shape(lambda: (model.init(), model.data())))
+    theirs, plain = jax.jit(gradient(model, jax.checkpoint)), jax.jit(gradient(model))
+    fitted = jaxmem.fit(gradient(model), peak(theirs, *shapes), offload=False, target="h100")
+    ours, by_hand, once = (measure.matmul_flops(s, *shapes) for s in (fitted, theirs, plain))
+    assert ours - once <= 0.9 * (by_hand - once)
+    assert measure.kernels(fitted, *shapes) < 0.85 * measure.kernels(theirs, *shapes)
+
+
 def test_a_scanned_layer_starts_no_more_kernels_than_under_a_checkpoint():
     def block(x, w):
         return x + (jax.nn.silu(x @ w[0]) * (x @ w[1])) @ w[2]
@@ -254,6 +264,18 @@ def assert_no_worse_than_a_checkpoint(model, block, shapes):
 @pytest.mark.parametrize("model", [scanned, unrolled])
 def test_gated_blocks_recompute_no_more_than_under_a_checkpoint_at_its_peak(model):
     assert_no_worse_than_a_checkpoint(model, gated_block, gated_shapes(model, 6))
+
+
+def test_a_gate_that_is_split_from_one_matmul_needs_less_than_under_a_checkpoint():
+    def block(x, w):
+        gate, value = jnp.split(x @ w[0], 2, -1)
+        return x + (jax.nn.gelu(gate) * value) @ w[1]
+
+    sizes = (1024, 8192), (4096, 1024), (16, 512, 1024)
+    *weights, x = on_h100([jax.ShapeDtypeStruct(size, "bfloat16") for size in sizes])
+    fitted = jaxmem.fit(jax.grad(unrolled(block)), "min", offload=False, target="h100")
+    theirs = jax.jit(jax.grad(unrolled(jax.checkpoint(block))))
+    assert temporaries(fitted, [weights] * 3, x) < 0.9 * temporaries(theirs, [weights] * 3, x)
 
 
 def test_both_gradients_of_a_product_write_over_its_operands():
