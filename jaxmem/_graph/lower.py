@@ -124,8 +124,8 @@ class Lowering:
         reruns = Reruns.of(program, phase, self.program_edition)
         copied = self._copied(program, reruns.exact)
         solid = {*program.outputs, *(turn.inputs if turn else ()), *reruns.exact, *copied}
-        joins = splits.concatenations(program) if knows_splits and self.platform == "gpu" else set()
-        solid.update(part for node in joins for part in node.inputs)
+        joins = splits.joins(program) if knows_splits and self.platform == "gpu" else {}
+        solid.update(part for parts in joins.values() for part in parts)
         group = {
             node: (phase[node], node in tail, {*map(self.actions.get, node.outputs)})
             for node in program.nodes
@@ -173,7 +173,7 @@ class Lowering:
                     repeatable=reruns.allows(kernel) and node not in tail,
                     tail=node in tail,
                     closes=ends_sum or not copied.isdisjoint(kernel.outputs),
-                    opens=not joins.isdisjoint(kernel.nodes),
+                    opens=not joins.keys().isdisjoint(kernel.nodes),
                     overwrites=scatters_in and bool(kernels.bases(node.inputs[:1])),
                     brings=tuple(brings.get(at, ())),
                     is_tied=at in tied,
@@ -219,6 +219,7 @@ class Lowering:
             joins_stages=has_sections and not any(map(primitives.is_in_flight, values)),
             fuses_freely=self._fuses_freely,
             spares_branches=self.program_edition >= editions.BRANCHES,
+            finishes_functions=self.program_edition >= editions.LAST_STEPS,
             edition=self.edition,
             values=values,
         )

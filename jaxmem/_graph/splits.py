@@ -1,4 +1,4 @@
-"""A gate that is split from one matmul's result, and the concatenation that is its gradient.
+"""A gate that is split from one matmul's result, and how its gradient is put together.
 
 XLA makes a slice of each part, which melts into the ops that read it. As one op with several
 results, a `split` would be copied out at the next barrier.
@@ -13,6 +13,8 @@ import jax
 from jaxmem._graph import primitives
 from jaxmem._graph.program import Node, Program, Value, readers_of
 from jaxmem._planner.graph import Kind
+
+_MOST_PARTS = 4
 
 _Readers = Mapping[Value, list[Node]]
 
@@ -54,11 +56,12 @@ def _through_views(value: Value, readers: _Readers) -> Iterator[Node]:
             yield reader
 
 
-def concatenations(program: Program) -> set[Node]:
-    """The gradients of such splits. On a GPU each begins a stage, so that its parts are in memory.
+def joins(program: Program) -> dict[Node, list[Value]]:
+    """The ops that put such a gate's gradient together for a matmul, and the parts of each.
 
-    A part can write over an operand. Fused into the concatenation, it would need all of its
-    operands beside the whole result, and XLA would write out a `tanh` in it as well.
+    They are a concatenation, or pads if the gate was taken by indexing. On a GPU they begin a
+    stage, so that the parts are in memory, where they can write over what they are made of. One
+    fusion would hold all that beside the whole result, and XLA would write out a `tanh` as well.
     """
     readers = readers_of(program.nodes)
 
@@ -68,12 +71,24 @@ def concatenations(program: Program) -> set[Node]:
             return False
         return primitives.kind(maker) <= Kind.DEAR
 
-    return {
-        node
-        for node in program.nodes
-        if node.name == "concatenate" and node.level and all(map(is_elementwise, node.inputs))
-        if any(r.name in primitives.MATMULS for r in _through_views(node.outputs[0], readers))
-    }
+    def feeds_a_matmul(value: Value, sums: int) -> bool:
+        return any(
+            reader.name in primitives.MATMULS
+            or (sums and reader.name == "add_any" and feeds_a_matmul(reader.outputs[0], sums - 1))
+            for reader in _through_views(value, readers)
+        )
+
+    found = {}
+    for node in program.nodes:
+        if node.name == "concatenate":
+            parts, sums = node.inputs, 0
+        elif node.name == "pad" and 2 * node.inputs[0].nbytes <= node.outputs[0].nbytes:
+            parts, sums = [primitives.base(node.inputs[0])], _MOST_PARTS - 1
+        else:
+            continue
+        if node.level and all(map(is_elementwise, parts)) and feeds_a_matmul(node.outputs[0], sums):
+            found[node] = parts
+    return found
 
 
 def slices(split: Node) -> Iterator[Node]:

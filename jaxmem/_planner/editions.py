@@ -95,5 +95,7 @@ UNROLLED_CHUNKS = 18
 """`Range.is_unrolled`. It goes by the edition of the program."""
 SPLITS = 18
 """`_graph/splits.py`. It goes by the edition of the program."""
+LAST_STEPS = 18
+"""`Graph.finishes_functions`. It goes by the edition of the program."""
 
 FIRST, LATEST = 1, 18

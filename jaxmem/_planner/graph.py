@@ -166,6 +166,8 @@ class Graph:
     """Whether a dear op melts into several readers too, and a fusion writes over any operand."""
     spares_branches: bool = True
     """Whether the branches of a long elementwise function are kept out of memory."""
+    finishes_functions: bool = True
+    """Whether a few branches are too, where their stage is about to end in any case."""
     edition: int = editions.LATEST
     values: Sequence[Any] = dataclasses.field(default=(), compare=False)
     """What each value stands for. The planner does not look at it."""

@@ -175,7 +175,10 @@ def _split(graph: Graph, steps: list[Step], origin: list[int]) -> list[list[Step
         soon = {step for step in steps[at + 1 : at + _LONGEST_FUNCTION] if step.phase == phase}
         parted = sum(graph.sizes[origin[b]] for b in made if last_reader.get(b) in soon)
         given = {buffer for step in stage for buffer in step.inputs} - made
-        return parted > _MANY_BRANCHES * sum(graph.sizes[origin[buffer]] for buffer in given)
+        near = (graph.ops[step.op] for step in steps[at + 1 : at + _LONGEST_STAGE])
+        is_ending = graph.finishes_functions and any(op.kind == Kind.HEAVY for op in near)
+        most = 1 if is_ending else _MANY_BRANCHES
+        return parted > most * sum(graph.sizes[origin[buffer]] for buffer in given)
 
     for at, step in enumerate(steps):
         is_heavy = graph.ops[step.op].kind == Kind.HEAVY
