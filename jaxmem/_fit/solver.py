@@ -298,6 +298,8 @@ class Solver:
             consider(self._best(int(self._bolder.best(0).peak * _LEANEST[0]), self._bolder))
         if is_promising(_WELL_BELOW * floor * _LEANEST[1]) and self._without_offload:
             consider(self._without_offload)
+        if self._lean is not self._pinned and is_promising(0):  # Its rules may know of much less.
+            consider(self._best(int(self._pinned.best(0).peak * _LEANEST[0]), self._pinned))
         if self._joins_scans and is_promising(0):
             least = self.search.best(0).peak
             consider(self._best(int(least * _LEANEST[0]), self.search), margin=_LEANEST[0])

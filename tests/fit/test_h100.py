@@ -266,9 +266,17 @@ def test_gated_blocks_recompute_no_more_than_under_a_checkpoint_at_its_peak(mode
     assert_no_worse_than_a_checkpoint(model, gated_block, gated_shapes(model, 6))
 
 
-def test_a_gate_that_is_split_from_one_matmul_needs_less_than_under_a_checkpoint():
+@pytest.mark.parametrize(
+    "halves",
+    [
+        lambda h: jnp.split(h, 2, -1),
+        lambda h: [h.reshape(16, 512, 2, -1)[:, :, at] for at in (0, 1)],
+    ],
+    ids=["split", "indexed"],
+)
+def test_a_gate_that_is_taken_from_one_matmul_needs_less_than_under_a_checkpoint(halves):
     def block(x, w):
-        gate, value = jnp.split(x @ w[0], 2, -1)
+        gate, value = halves(x @ w[0])
         return x + (jax.nn.gelu(gate) * value) @ w[1]
 
     sizes = (1024, 8192), (4096, 1024), (16, 512, 1024)
@@ -276,6 +284,19 @@ def test_a_gate_that_is_split_from_one_matmul_needs_less_than_under_a_checkpoint
     fitted = jaxmem.fit(jax.grad(unrolled(block)), "min", offload=False, target="h100")
     theirs = jax.jit(jax.grad(unrolled(jax.checkpoint(block))))
     assert temporaries(fitted, [weights] * 3, x) < 0.9 * temporaries(theirs, [weights] * 3, x)
+
+
+def test_min_is_no_higher_than_a_budget_that_holds():
+    def block(x, w):
+        hidden = x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + 1e-6) @ w[0]
+        return x + hidden.reshape(*x.shape[:2], -1, 2).max(-1) @ w[1]
+
+    sizes = (1024, 8192), (4096, 1024), (16, 512, 1024)
+    *weights, x = on_h100([jax.ShapeDtypeStruct(size, "bfloat16") for size in sizes])
+    step, shapes = jax.grad(unrolled(block)), ([weights] * 3, x)
+    budget = peak(jax.jit(jax.grad(unrolled(jax.checkpoint(block)))), *shapes) - 96 * 2**20
+    fitted, leanest = (jaxmem.fit(step, b, offload=False, target="h100") for b in (budget, "min"))
+    assert peak(leanest, *shapes) <= peak(fitted, *shapes) <= budget
 
 
 def test_both_gradients_of_a_product_write_over_its_operands():

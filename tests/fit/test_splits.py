@@ -1,5 +1,7 @@
 """Gates that are split from one matmul's result."""
 
+import json
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -12,8 +14,9 @@ import jaxmem
 from benchmarks.measure import hand_jit, matmul_flops
 from jaxmem import policies
 from tests.fit.test_gpu_plans import for_a_gpu
-from tests.fit.test_stored_plans import FIXTURES
-from tests.support import assert_close, normal, peak, scanned, unrolled
+from tests.fit.test_sections import barriers
+from tests.fit.test_stored_plans import FIXTURES, deciding
+from tests.support import assert_close, normal, peak, scanned, temporaries, unrolled
 
 
 @pytest.fixture(params=["cpu", "gpu"])
@@ -39,6 +42,11 @@ def apart(x, w):
     return x + (late * jnp.tanh(early @ w[1] @ w[1].T)) @ w[1]
 
 
+def indexed(x, w):
+    both = (x @ w[0]).reshape(len(x), 2, -1)
+    return x + (jnp.tanh(both[:, 0]) * both[:, 1]) @ w[1]
+
+
 def inputs(model, layers=3, width=16, batch=512):
     shapes = (layers, width, 8 * width), (layers, 4 * width, width)
     weights = [normal(at, *shape) / (4 * shape[1]) ** 0.5 for at, shape in enumerate(shapes)]
@@ -47,7 +55,7 @@ def inputs(model, layers=3, width=16, batch=512):
 
 
 @pytest.mark.parametrize("model", [unrolled, scanned])
-@pytest.mark.parametrize("block", [gated, uneven, apart])
+@pytest.mark.parametrize("block", [gated, uneven, apart, indexed])
 def test_the_gradient_is_the_plain_one(rules, block, model):
     step, args = jax.value_and_grad(model(block), (0, 1)), inputs(model)
     assert_close(jaxmem.fit(step, "min")(*args), jax.jit(step)(*args))
@@ -59,6 +67,22 @@ def test_gated_blocks_recompute_less_than_under_a_checkpoint_at_its_peak():
     theirs = hand_jit(jax.value_and_grad(unrolled(jax.checkpoint(gated))))
     fitted = jaxmem.fit(step, peak(theirs, *args), offload=False)
     assert matmul_flops(fitted, *args) < matmul_flops(theirs, *args)
+
+
+def test_no_barrier_parts_the_last_steps_of_a_clipped_gates_gradient():
+    def block(x, w):
+        hidden = x * lax.rsqrt((x * x).mean(-1, keepdims=True) + 1e-6) @ w[0]
+        gate, value = jnp.minimum(hidden[..., ::2], 1), jnp.clip(hidden[..., 1::2], -1, 1)
+        return x + (gate * jax.nn.sigmoid(1.702 * gate) * (value + 1)) @ w[1]
+
+    weights, x = inputs(unrolled, 3, 128, 1024)
+    step, args = jax.value_and_grad(unrolled(block)), (weights, x.reshape(8, 128, 128))
+    fitted = jaxmem.fit(step, "min", offload=False)
+    assert temporaries(fitted, *args) < 3.5 * 8 * x.nbytes  # In results of the first matmul.
+    plan = fitted.plan(*args)
+    earlier = deciding(plan, json.loads(plan._details.decisions) | {"edition": 17, "program": 17})
+    assert barriers(jaxmem.fit(step, plan=earlier), *args) > barriers(fitted, *args)
+    assert_close(fitted(*args), jax.jit(step)(*args))
 
 
 def test_a_rule_selects_one_part():
