@@ -274,7 +274,7 @@ def test_gated_blocks_recompute_no_more_than_under_a_checkpoint_at_its_peak(mode
     ],
     ids=["split", "indexed"],
 )
-def test_a_gate_that_is_taken_from_one_matmul_needs_less_than_under_a_checkpoint(halves):
+def test_a_gate_that_is_taken_from_one_matmul_needs_about_two_of_its_results(halves):
     def block(x, w):
         gate, value = halves(x @ w[0])
         return x + (jax.nn.gelu(gate) * value) @ w[1]
@@ -282,8 +282,7 @@ def test_a_gate_that_is_taken_from_one_matmul_needs_less_than_under_a_checkpoint
     sizes = (1024, 8192), (4096, 1024), (16, 512, 1024)
     *weights, x = on_h100([jax.ShapeDtypeStruct(size, "bfloat16") for size in sizes])
     fitted = jaxmem.fit(jax.grad(unrolled(block)), "min", offload=False, target="h100")
-    theirs = jax.jit(jax.grad(unrolled(jax.checkpoint(block))))
-    assert temporaries(fitted, [weights] * 3, x) < 0.9 * temporaries(theirs, [weights] * 3, x)
+    assert temporaries(fitted, [weights] * 3, x) < 2.5 * (2 * 16 * 512 * 8192)
 
 
 def test_min_is_no_higher_than_a_budget_that_holds():
