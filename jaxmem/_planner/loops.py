@@ -115,9 +115,9 @@ class PairSearch(InnerSearch[PairPlan]):
     def _is_worthy(self, split: PairPlan, best: PairPlan, budget: int) -> bool:
         if best.peak > budget and self._body.means.splits_leanest:
             return split.peak <= max(budget, _WORTH_A_SPLIT * best.peak)
-        # A body that is unrolled is small and compiles quickly, so any gain will do for that.
-        spares_flops = rerun_flops(split) < _FEWER_FLOPS * rerun_flops(best)
-        share = 1 if split.ranges[0].is_unrolled and spares_flops else _WORTH_A_SPLIT
+        share = _WORTH_A_SPLIT
+        if split.ranges[0].is_unrolled and rerun_flops(split) < _FEWER_FLOPS * rerun_flops(best):
+            share = 1  # Such a body is small and compiles quickly, so any gain will do.
         return split.peak <= budget and split.seconds < share * best.seconds
 
     def _whole_trips(self, part: Range) -> list[Range]:

@@ -121,7 +121,7 @@ def _replay(
             ahead, _, saved = again.step(saving, ahead, [], None, halves.late_inputs)
             ahead, saved = _between(ahead, saved)
             waiting.append(saved)
-        inputs = again.inputs(ahead, halves.late_inputs)
+        inputs = again.inputs(again.index(ahead[0]), ahead[1], halves.late_inputs)
         waiting.append(halves.saved_by([inputs[at] for at in sorted(inputs)]))
         for saved in reversed(waiting):
             state, saved = _between(state, saved)

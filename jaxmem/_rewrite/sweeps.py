@@ -49,15 +49,14 @@ class Sweep:
     def _given(self, carry: Any, rows: dict[int, Any]) -> dict[int, Any]:
         return self.whole | rows | dict(zip(self._carries, carry, strict=True))
 
-    def _index(self, position: Any) -> Any:
+    def index(self, position: Any) -> Any:
         params = self.eqn.params
         return params["length"] - 1 - position if params["reverse"] else position
 
-    def inputs(self, state: Any, late: Collection[int]) -> dict[int, Any]:
-        """Those of the iteration that comes next. The ones at `late` are left in their stacks."""
-        index = self._index(state[0])
+    def inputs(self, index: Any, carry: Any, late: Collection[int]) -> dict[int, Any]:
+        """Those of the iteration at `index`. The ones at `late` are left in their stacks."""
         rows = {at: stacks.row(array, index) for at, array in self._by_row(late).items()}
-        return self._given(state[1], rows)
+        return self._given(carry, rows)
 
     def _by_row(self, late: Collection[int]) -> dict[int, Any]:
         return {at: stacks.by_row(a) if at in late else a for at, a in self.scanned.items()}
@@ -75,9 +74,9 @@ class Sweep:
         `early`.
         """
         position, carry, stacked = state
-        index = self._index(position)
+        index = self.index(position)
         targets = {at: stacks.Row(stacked[at - len(carry)], index) for at in early}
-        outputs, own, own_row = body(self.inputs(state, late), own, own_row, targets)
+        outputs, own, own_row = body(self.inputs(index, carry, late), own, own_row, targets)
         carry, rows = list(outputs[: len(carry)]), outputs[len(carry) :]
         stacked = [stacks.with_row(a, row, index) for a, row in zip(stacked, rows, strict=True)]
         return (position + 1, carry, stacked), own, own_row

@@ -23,11 +23,11 @@ ROWS, WIDTH = 256, 64
 CARRY_BYTES = 4 * ROWS * WIDTH
 
 
-def with_room(step, args, carries, **options):
+def with_room(step, args, carries):
     """Fitted where the temporaries are at most this many carries."""
     plain = jax.jit(step)
     budget = peak(plain, *args) - temporaries(plain, *args) + carries * CARRY_BYTES
-    return jaxmem.fit(step, budget, offload=False, **options)
+    return jaxmem.fit(step, budget, offload=False)
 
 
 def lengths(fitted, args):
@@ -85,8 +85,8 @@ def layers(weights, x):  # In `lax` alone, so that every JAX traces the same gra
     return jax.grad(loss)(weights)
 
 
-def inputs(length=32):
-    shapes = (length, WIDTH, 256), (length, 256, WIDTH)  # Each row is sliced by the body.
+def inputs():
+    shapes = (32, WIDTH, 256), (32, 256, WIDTH)  # Each row is sliced by the body.
     return tuple(normal(at, *s) / 40 for at, s in enumerate(shapes)), normal(2, ROWS, WIDTH)
 
 
