@@ -6,7 +6,7 @@ from typing import Any
 
 from jax.extend import core
 
-from jaxmem._graph.program import Node
+from jaxmem._graph.program import Node, Program
 
 
 class Alias(core.Primitive):
@@ -22,3 +22,11 @@ class Alias(core.Primitive):
     def replacing(self, node: Node, **changes: Any) -> Node:
         """A copy of `node`, with these changes to its equation."""
         return dataclasses.replace(node, eqn=node.eqn.replace(primitive=self, **changes))
+
+
+def rename(
+    program: Program, phase: dict[Node, int], renamed: Callable[[Node], Node]
+) -> tuple[Program, dict[Node, int]]:
+    """Returns copies. The same values are there, but a value's `node` may not be."""
+    phase = {renamed(node): phase[node] for node in program.nodes}
+    return Program(program.inputs, list(phase), program.outputs), phase

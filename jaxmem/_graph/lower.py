@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxmem._graph import (
+    aliases,
     costs,
     cpu,
     demands,
@@ -112,9 +113,9 @@ class Lowering:
         if self.platform == "gpu" and self.program_edition >= editions.PICKS:
             program, phase = picks.rename(program, phase)
         if self.edition >= editions.OUTER_PRODUCTS:
-            program, phase = outer.rename(program, phase)
+            program, phase = aliases.rename(program, phase, outer.renamed)
         if self.platform == "gpu" and self.program_edition >= editions.NOISE:
-            program, phase = noise.rename(program, phase)
+            program, phase = aliases.rename(program, phase, noise.renamed)
         knows_splits = self.program_edition >= editions.SPLITS
         if knows_splits:
             program, phase = splits.expand(program, phase)

@@ -8,20 +8,14 @@ from jax.extend.core.primitives import random_bits_p
 from jaxmem._graph import primitives
 from jaxmem._graph.aliases import Alias
 from jaxmem._graph.kernels import Kernel
-from jaxmem._graph.program import Node, Program
+from jaxmem._graph.program import Node
 
 _LARGE = 2**12  # Fewer bits spare no memory, and would keep a kernel from being remade.
 _noise_p = Alias("threefry_bits", random_bits_p.bind)
 _noise_p.multiple_results = random_bits_p.multiple_results  # It depends on JAX's version.
 
 
-def rename(program: Program, phase: dict[Node, int]) -> tuple[Program, dict[Node, int]]:
-    """Returns copies. The same values are there, but a value's `node` may not be."""
-    phase = {_renamed(node): phase[node] for node in program.nodes}
-    return Program(program.inputs, list(phase), program.outputs), phase
-
-
-def _renamed(node: Node) -> Node:
+def renamed(node: Node) -> Node:
     is_worth_it = primitives.is_threefry(node) and node.outputs[0].nbytes >= _LARGE
     return _noise_p.replacing(node) if is_worth_it else node
 

@@ -9,18 +9,12 @@ import math
 import jax
 
 from jaxmem._graph.aliases import Alias
-from jaxmem._graph.program import Node, Program
+from jaxmem._graph.program import Node
 
 _outer_p = Alias("outer_product", jax.lax.dot_general_p.bind)
 
 
-def rename(program: Program, phase: dict[Node, int]) -> tuple[Program, dict[Node, int]]:
-    """Returns copies. The same values are there, but a value's `node` may not be."""
-    phase = {_renamed(node): phase[node] for node in program.nodes}
-    return Program(program.inputs, list(phase), program.outputs), phase
-
-
-def _renamed(node: Node) -> Node:
+def renamed(node: Node) -> Node:
     if node.name != "dot_general":
         return node
     (axes, _), _ = node.eqn.params["dimension_numbers"]

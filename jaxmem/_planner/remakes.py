@@ -24,7 +24,7 @@ def remade(graph: Graph, steps: list[Step], origin: list[int]) -> list[Step]:
     last = {b: at for step, at in zip(steps, stretches, strict=False) for b in step.inputs}
     if graph.spares_branches:
         last |= _trunks(graph, zip(steps, stretches, strict=False), last, origin)
-    if graph.fuses_norms:
+    if graph.wide_floats:
         _hold_narrow_sources(graph, zip(steps, stretches, strict=False), last, origin)
     makers: dict[int, Step] = {}
     latest: dict[int, tuple[int, int]] = {}  # A buffer's newest stand-in, and when it was made.

@@ -1,7 +1,27 @@
+import dataclasses
+
 import numpy as np
 import pytest
 from jax.extend import core
 from jax.interpreters import ad, mlir
+
+from jaxmem._graph.lower import Lowering
+
+
+@pytest.fixture
+def gpu_rules(monkeypatch):
+    """A CPU runs plans that were made by a GPU's rules."""
+
+    def for_a_gpu(*args):
+        return dataclasses.replace(Lowering(*args), platform="gpu")
+
+    monkeypatch.setattr("jaxmem._fit.problem.Lowering", for_a_gpu)
+
+
+@pytest.fixture
+def large_gpu_rules(gpu_rules, monkeypatch):
+    """And a scan's small ops are planned as if they were large."""
+    monkeypatch.setattr("jaxmem._graph.launches.priced", lambda body, rates: body)
 
 
 @pytest.fixture

@@ -12,7 +12,6 @@ from jax.sharding import PartitionSpec as P
 import jaxmem
 from jaxmem import policies
 from tests import sharded
-from tests.fit.test_gpu_plans import for_a_gpu
 from tests.fit.test_stored_plans import FIXTURES
 from tests.support import assert_close, normal, scanned, temporaries, unrolled
 
@@ -66,8 +65,7 @@ def test_masks_along_different_axes_combine_as_written(op):
 
 
 @pytest.mark.parametrize(("how", "groups"), [("auto", 2), ("explicit", 1), ("manual", 1)])
-def test_a_gpus_plan_with_one_sequence_on_each_device(how, groups, monkeypatch):
-    monkeypatch.setattr("jaxmem._fit.problem.Lowering", for_a_gpu)
+def test_a_gpus_plan_with_one_sequence_on_each_device(how, groups, gpu_rules):
     mesh, loss = sharded.data_parallel(scanned(lambda x, w: attention(x, w, groups)), how)
     args = jax.device_put(inputs(), (NamedSharding(mesh, P()), NamedSharding(mesh, P("d"))))
     with jax.set_mesh(mesh):
@@ -80,11 +78,10 @@ def test_a_gpus_plan_with_one_sequence_on_each_device(how, groups, monkeypatch):
 
 
 @pytest.mark.parametrize("mode", [AxisType.Auto, AxisType.Explicit])
-def test_two_sharded_axes_merge_if_the_first_has_one_element_on_each_device(mode, monkeypatch):
+def test_two_sharded_axes_merge_if_the_first_has_one_element_on_each_device(mode, gpu_rules):
     def loss(q, k):
         return jnp.einsum("bhqk,bhkd->bhqd", jnp.sin(jnp.einsum("bhqd,bhkd->bhqk", q, k)), k).sum()
 
-    monkeypatch.setattr("jaxmem._fit.problem.Lowering", for_a_gpu)
     mesh = jax.make_mesh((2, 2), ("data", "model"), (mode, mode))
     args = [normal(seed, 2, HEADS, LENGTH, 8) for seed in range(2)]
     args = jax.device_put(args, NamedSharding(mesh, P("data", "model")))
@@ -136,11 +133,9 @@ def classifier_inputs():
 
 @pytest.mark.parametrize("platform", ["cpu", "gpu"])
 @pytest.mark.parametrize("edition", [16, 17])
-def test_a_plan_has_the_masks_picks_and_order_that_it_was_stored_with(
-    edition, platform, monkeypatch
-):
+def test_a_plan_has_the_masks_picks_and_order_that_it_was_stored_with(edition, platform, request):
     if platform == "gpu":
-        monkeypatch.setattr("jaxmem._fit.problem.Lowering", for_a_gpu)
+        request.getfixturevalue("gpu_rules")
     plan = jaxmem.Plan.load(FIXTURES / f"edition-{edition}-{platform}.json")
     fitted, args = jaxmem.fit(classifier, plan=plan), classifier_inputs()
     text, is_old = fitted.lower(*args).as_text(), edition == 16

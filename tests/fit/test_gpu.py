@@ -1,8 +1,6 @@
 """Steps on a real card: `JAX_PLATFORMS=cuda,cpu pytest -m gpu`."""
 
 import concurrent.futures
-import os
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +19,7 @@ from tests.transfer.helpers import (
     inputs,
     offloading,
     plain_update,
+    process_usage,
     train,
     update,
 )
@@ -128,10 +127,8 @@ def test_nothing_grows_over_2000_steps(card):
     def after(count):
         train(fitted_update(), count).block_until_ready()
         device.synchronize(card)
-        pages = int(Path("/proc/self/statm").read_text().split()[1])
-        counts = [len(os.listdir(f"/proc/self/{name}")) for name in ("task", "fd")]
         held = device.memory_allocated(card), transfer.pool_stats().reserved_bytes
-        return pages * os.sysconf("SC_PAGESIZE"), *counts, *held
+        return *process_usage(), *held
 
     (resident, *counts), (resident_after, *counts_after) = after(500), after(2000)
     assert resident_after - resident < 4 << 20

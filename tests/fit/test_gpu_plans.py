@@ -1,7 +1,5 @@
 """A CPU runs plans that were made by a GPU's rules, against the plain step."""
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 import pytest
@@ -10,20 +8,11 @@ from jax import lax
 import jaxmem
 from jaxmem import policies
 from jaxmem._graph import loops, rows
-from jaxmem._graph.lower import Lowering
 from tests.fit.test_sections import barriers
 from tests.fit.test_stored_plans import FIXTURES
 from tests.support import assert_close, normal, scanned, unrolled
 
-
-def for_a_gpu(*args):
-    return dataclasses.replace(Lowering(*args), platform="gpu")
-
-
-@pytest.fixture(autouse=True)
-def gpu_rules(monkeypatch):
-    monkeypatch.setattr("jaxmem._fit.problem.Lowering", for_a_gpu)
-    monkeypatch.setattr("jaxmem._graph.launches.priced", lambda body, rates: body)
+pytestmark = pytest.mark.usefixtures("large_gpu_rules")
 
 
 def block(x, w):  # In `lax` alone, so that every JAX traces the same graph.

@@ -3,7 +3,6 @@
 Both kinds of plan run on a CPU here.
 """
 
-import dataclasses
 import re
 
 import jax
@@ -13,8 +12,6 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxmem
-from jaxmem._fit import problem
-from jaxmem._graph.lower import Lowering
 from tests.support import assert_close, normal, scanned, temporaries
 
 LAYOUTS = {  # The input, the hidden activation, and the hidden one's shape at a barrier.
@@ -26,9 +23,7 @@ LAYOUTS = {  # The input, the hidden activation, and the hidden one's shape at a
 
 @pytest.mark.parametrize("mode", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_an_activation_is_merged_only_where_its_shards_stay_put(layout, mode, monkeypatch):
-    as_gpu = lambda *args: dataclasses.replace(Lowering(*args), platform="gpu")  # noqa: E731
-    monkeypatch.setattr(problem, "Lowering", as_gpu)
+def test_an_activation_is_merged_only_where_its_shards_stay_put(layout, mode, gpu_rules):
     x_spec, hidden_spec, shape = LAYOUTS[layout]
 
     def einsum(text, x, w, spec):

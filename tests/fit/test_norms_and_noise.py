@@ -12,17 +12,10 @@ from jax.sharding import PartitionSpec as P
 import jaxmem
 from benchmarks.h100 import on_h100
 from jaxmem import policies
-from tests.fit.test_gpu_plans import for_a_gpu
 from tests.fit.test_h100 import assert_no_worse_than_a_checkpoint
 from tests.fit.test_sections import barriers
 from tests.fit.test_stored_plans import FIXTURES, deciding
 from tests.support import assert_close, normal, scanned, stack, temporaries, unrolled, unstacked
-
-
-@pytest.fixture
-def gpu_rules(monkeypatch):
-    monkeypatch.setattr("jaxmem._fit.problem.Lowering", for_a_gpu)
-    monkeypatch.setattr("jaxmem._graph.launches.priced", lambda body, rates: body)
 
 
 def dropout(key, x):
@@ -50,7 +43,7 @@ def noisy(x, w, key):
 
 @pytest.mark.parametrize(("model", "data"), [(unrolled, unstacked), (scanned, stack)])
 @pytest.mark.parametrize("make_key", [jax.random.key, jax.random.PRNGKey], ids=["typed", "raw"])
-def test_a_rerun_draws_the_same_noise(gpu_rules, model, data, make_key):
+def test_a_rerun_draws_the_same_noise(large_gpu_rules, model, data, make_key):
     step, args = with_keys(model, noisy), (*data(3), make_key(0))
     fitted = jaxmem.fit(step, policy=policies.RECOMPUTE_ALL)
     draws = str(fitted.trace(*args).jaxpr).count(" random_bits[")
@@ -59,7 +52,7 @@ def test_a_rerun_draws_the_same_noise(gpu_rules, model, data, make_key):
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
-def test_noise_on_rows_that_are_sharded(gpu_rules, kind):
+def test_noise_on_rows_that_are_sharded(large_gpu_rules, kind):
     mesh, (weights, x) = jax.make_mesh((4,), ("data",), (kind,)), stack(4)
     step, x = with_keys(scanned, noisy), jax.device_put(x, NamedSharding(mesh, P("data")))
     with jax.set_mesh(mesh):
@@ -67,7 +60,7 @@ def test_noise_on_rows_that_are_sharded(gpu_rules, kind):
         assert_close(jaxmem.fit(step, policy=policies.RECOMPUTE_ALL)(*args), jax.jit(step)(*args))
 
 
-def test_an_earlier_plan_keeps_a_barrier_after_its_random_bits(gpu_rules):
+def test_an_earlier_plan_keeps_a_barrier_after_its_random_bits(large_gpu_rules):
     step, args = with_keys(unrolled, noisy), (*unstacked(3), jax.random.key(0))
     fitted = jaxmem.fit(step, policy=policies.RECOMPUTE_ALL)
     plan = fitted.plan(*args)
@@ -103,7 +96,7 @@ def casts(step, *args):
 
 
 @pytest.mark.parametrize(("name", "count"), [("edition-18-norms", 8), ("edition-19", 10)])
-def test_a_plan_casts_as_often_as_it_was_stored(gpu_rules, name, count):
+def test_a_plan_casts_as_often_as_it_was_stored(large_gpu_rules, name, count):
     args = normed_inputs()
     fitted = jaxmem.fit(normed, policy=policies.RECOMPUTE_ALL, plan=FIXTURES / f"{name}.json")
     assert casts(fitted, *args) == count

@@ -10,9 +10,9 @@ from jax.sharding import PartitionSpec as P
 
 import jaxmem
 from jaxmem import policies
-from tests.fit.test_gpu_plans import for_a_gpu
 from tests.support import assert_close, normal, scanned
 
+pytestmark = pytest.mark.usefixtures("gpu_rules")
 N = 6
 UP, LAX = jnp.arange, jax.lax
 ONE_OF_EACH_ROW = {  # Of an array with three axes of N, by an index with two.
@@ -38,11 +38,6 @@ OTHERS = {
     "two indices": lambda x, i: x[0][i[0], i[1]],
     "windows": jax.vmap(lambda row, i: LAX.dynamic_slice(row[0], i[:1], (2,))),
 }
-
-
-@pytest.fixture(autouse=True)
-def gpu_rules(monkeypatch):
-    monkeypatch.setattr("jaxmem._fit.problem.Lowering", for_a_gpu)
 
 
 def scatters(step, *args):

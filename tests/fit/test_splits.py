@@ -13,16 +13,15 @@ from jax.sharding import PartitionSpec as P
 import jaxmem
 from benchmarks.measure import hand_jit, matmul_flops
 from jaxmem import policies
-from tests.fit.test_gpu_plans import for_a_gpu
 from tests.fit.test_sections import barriers
 from tests.fit.test_stored_plans import FIXTURES, deciding
 from tests.support import assert_close, normal, peak, scanned, temporaries, unrolled
 
 
 @pytest.fixture(params=["cpu", "gpu"])
-def rules(request, monkeypatch):
+def rules(request):
     if request.param == "gpu":
-        monkeypatch.setattr("jaxmem._fit.problem.Lowering", for_a_gpu)
+        request.getfixturevalue("gpu_rules")
 
 
 def gated(x, w):

@@ -14,7 +14,6 @@ from benchmarks.measure import hand_jit, matmul_flops
 from benchmarks.models import GRU, gradient
 from jaxmem._planner.loops import PairSearch
 from jaxmem._planner.plans import Range
-from tests.fit.test_gpu_plans import for_a_gpu
 from tests.fit.test_small_bodies import scans
 from tests.fit.test_stored_plans import FIXTURES, deciding
 from tests.support import assert_close, normal, peak, temporaries
@@ -50,9 +49,9 @@ def test_a_long_scan_recomputes_less_than_under_a_checkpoint_with_no_inner_loop(
 
 
 @pytest.mark.parametrize(("length", "reverse", "is_small"), [(64, False, True), (67, True, False)])
-def test_carries_inputs_and_outputs_of_every_type(length, reverse, is_small, monkeypatch):
+def test_carries_inputs_and_outputs_of_every_type(length, reverse, is_small, monkeypatch, request):
     if is_small:  # Such a body has no barriers of its own, and is unrolled for a GPU alone.
-        monkeypatch.setattr("jaxmem._fit.problem.Lowering", for_a_gpu)
+        request.getfixturevalue("gpu_rules")
     else:
         monkeypatch.setattr("jaxmem._graph.launches.priced", lambda body, rates: body)
 

@@ -78,6 +78,13 @@ def empty_pool():
         native.trim(device)
 
 
+def process_usage():
+    """Resident bytes, threads and descriptors."""
+    pages = int(Path("/proc/self/statm").read_text().split()[1])
+    counts = [len(os.listdir(f"/proc/self/{name}")) for name in ("task", "fd")]
+    return pages * os.sysconf("SC_PAGESIZE"), *counts
+
+
 def spill_files(folder):
     """The descriptors of this process's files in `folder`."""
     found = []

@@ -6,7 +6,6 @@ import os
 import stat
 import tempfile
 import threading
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +25,7 @@ from tests.transfer.helpers import (
     needs_proc,
     offloading,
     plain_update,
+    process_usage,
     spill_files,
     train,
     unfinished,
@@ -95,10 +95,8 @@ def test_nothing_grows_over_2000_steps(spill_folder):
             with contextlib.suppress(jax.errors.JaxRuntimeError):
                 array.block_until_ready()
         assert transfer.pool_stats().in_use_bytes == 0
-        pages = int(Path("/proc/self/statm").read_text().split()[1])
-        counts = [len(os.listdir(f"/proc/self/{name}")) for name in ("task", "fd")]
         sizes = [os.fstat(descriptor).st_size for descriptor in spill_files(spill_folder)]
-        return pages * os.sysconf("SC_PAGESIZE"), len(jax.live_arrays()), *counts, sum(sizes)
+        return *process_usage(), len(jax.live_arrays()), sum(sizes)
 
     train(fitted_update(), 200).block_until_ready()
     resident, *counts = census()
