@@ -259,10 +259,18 @@ class Problem:
         if isinstance(route, EngineRoute) and agreement.is_needed(self.devices):
             agreed = agreement.Agreement(route.arena, shardings.mesh_of(program))
         spares = edition >= editions.OVERWRITES and _compat.keeps_barriers(platform)
+        inlines = edition >= editions.LONE_TRIPS and isinstance(route, EngineRoute)
 
         def rewritten(*inputs: Any) -> Any:
             outputs = emit(
-                program, plan, route, inputs, agreed, substitute, spares_overwritten=spares
+                program,
+                plan,
+                route,
+                inputs,
+                agreed,
+                substitute,
+                spares_overwritten=spares,
+                inlines_lone_trips=inlines,
             )
             if agreed and self.devices_per_process < len(self.devices):
                 # Asking tells the other processes. Without the barrier, JAX would drop the call.

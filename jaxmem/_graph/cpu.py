@@ -38,8 +38,9 @@ def random_workspace(node: Node) -> int:
     return max(16 * math.prod(node.outputs[0].shape) - node.outputs[0].nbytes, 0)
 
 
-def melted(program: Program, phase: Mapping[Node, int]) -> set[Value]:
-    """The wide results of matmuls that only a softmax's gradient reads, as in attention.
+def melted(program: Program, phase: Mapping[Node, int]) -> dict[Value, int]:
+    """The wide results of matmuls that only a softmax's gradient reads, as in attention, and the
+    bytes of the operands that wait in their place.
 
     XLA can run the two as one kernel, if no barrier comes between them.
     """
@@ -53,22 +54,23 @@ def melted(program: Program, phase: Mapping[Node, int]) -> set[Value]:
             for node in readers[value]
         )
 
-    found, last = set(), max(phase.values(), default=0)
+    found, last = {}, max(phase.values(), default=0)
     for node in program.nodes:
         if node.name != "dot_general" or not phase[node] == last > 0:
             continue
         (result,), (_, (batch, _)) = node.outputs, node.eqn.params["dimension_numbers"]
         if [reader.name for reader in readers[result]] == ["transpose"]:
             (result,) = readers[result][0].outputs
+        waiting = sum(value.nbytes for value in node.inputs)
         if (
             result.aval.dtype == np.float32
-            and result.nbytes >= _WIDE * sum(value.nbytes for value in node.inputs)
+            and result.nbytes >= _WIDE * waiting
             and sum(extent > 1 for extent in result.shape) <= len(batch) + 2
             and result not in program.outputs
             and all(reader.name in ("mul", "div") for reader in readers[result])
             and is_summed(result, 2)
         ):
-            found.add(result)
+            found[result] = waiting
     return found
 
 

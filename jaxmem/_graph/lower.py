@@ -121,9 +121,11 @@ class Lowering:
             program, phase = splits.expand(program, phase)
         cpu_rules = self.platform == "cpu" and self.edition >= editions.CPU_HABITS
         knows_melting = cpu_rules and self.edition >= editions.MELTED
-        melted = cpu.melted(program, phase) if knows_melting else set()
+        melted = cpu.melted(program, phase) if knows_melting else {}
+        if self.edition < editions.MELTED_OPERANDS:
+            melted = dict.fromkeys(melted, 0)
         if self.program_edition >= editions.ORDER:
-            program = order.readers_first(program, phase, melted)
+            program = order.readers_first(program, phase, melted.keys())
         tail = set() if turn else phases.tail(program)
         reruns = Reruns.of(program, phase, self.program_edition)
         copied = self._copied(program, reruns.exact)
@@ -148,7 +150,7 @@ class Lowering:
         ops, pairs, nests = [], [], []
         brings = reruns.brings(op_of)
         tied = reruns.tied(kernels, op_of, self._settled(kernels, phase))
-        melted &= number.keys()
+        melted = {value: nbytes for value, nbytes in melted.items() if value in number}
         knows_rows = self.platform == "gpu" and self.edition >= editions.ROW_STATISTICS
         statistics = rows.statistics(program.nodes) if knows_rows else {}
         slow = slow_ops.flops(program) if cpu_rules and self.edition >= editions.SLOW_OPS else {}
@@ -199,7 +201,7 @@ class Lowering:
         fuses_norms = self.platform == "gpu" and self.program_edition >= editions.NORMS
         graph = Graph(
             ops,
-            [0 if value in melted else value.nbytes for value in values],
+            [melted.get(value, value.nbytes) for value in values],
             numbers(program.inputs),
             numbers(program.outputs),
             frozenset(numbers(filter(self._is_movable, values))) - {*numbers([*lasting, *melted])},

@@ -13,7 +13,7 @@ from jaxmem._graph.program import Node, Program, Value
 
 
 def readers_first(program: Program, phase: Mapping[Node, int], melted: Set[Value]) -> Program:
-    """A copy with the same nodes. A gradient that is `melted` takes no memory, and stays."""
+    """A copy with the same nodes. A gradient that is `melted` is never written, and stays."""
     made = {value for node in program.nodes for value in node.outputs}
     unwritten = set(map(primitives.base, melted))
     solid = (node for node in program.nodes if node.name not in primitives.VIEWS)

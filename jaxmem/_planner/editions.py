@@ -101,5 +101,9 @@ NORMS = 19
 """`Graph.fuses_norms`, on a GPU. It goes by the edition of the program."""
 NOISE = 19
 """`_graph/noise.py`, on a GPU. It goes by the edition of the program."""
+MELTED_OPERANDS = 20
+"""On a CPU, the operands of a matmul that melts wait in its result's place."""
+LONE_TRIPS = 20
+"""A scan's range of one iteration that copies has no loop. It goes by the program's edition."""
 
-FIRST, LATEST = 1, 19
+FIRST, LATEST = 1, 20

@@ -27,6 +27,7 @@ def emit(
     substitute: Callable[[Node], Substitute | None] | None,
     *,
     spares_overwritten: bool,
+    inlines_lone_trips: bool,
 ) -> list[Any]:
     whole = Setting(
         route,
@@ -34,6 +35,7 @@ def emit(
         agreement=agreement,
         substitute=substitute,
         spares_overwritten=spares_overwritten,
+        inlines_lone_trips=inlines_lone_trips,
     )
     return _run(program, plan, whole, *inputs)
 

@@ -70,9 +70,16 @@ def _between(state: Any, saved: Any = None) -> tuple[Any, Any]:
     return (state[0], carry, stacked), saved
 
 
+def _unroll(sweep: Sweep, halves: Halves) -> int:
+    """XLA removes a loop of one trip, and its stacks, unless that holds the engine's calls."""
+    if halves.setting.inlines_lone_trips and halves.iterations == 1 and halves.plan.host_bytes(1):
+        return 2  # JAX writes out what does not fill a trip.
+    return sweep.unroll(halves.plan, halves.iterations)
+
+
 def _save(sweep: Sweep, halves: Halves, state: Any) -> tuple[Any, Any]:
     body, count, tickets = _saving(sweep, halves), halves.iterations, halves.first_tickets()
-    unroll = sweep.unroll(halves.plan, count)
+    unroll = _unroll(sweep, halves)
     state, tickets, saved = sweep.run(body, count, unroll, state, tickets, None, halves.late_inputs)
     return state, (saved, tickets)
 
@@ -97,7 +104,7 @@ def _skim(sweep: Sweep, part: Range, state: Any, setting: Setting) -> tuple[Any,
 
 def _restore(sweep: Sweep, halves: Halves, state: Any, bundle: Any) -> Any:
     count, (saved, tickets) = halves.iterations, bundle
-    unroll, unread = sweep.unroll(halves.plan, count), halves.late_saved
+    unroll, unread = _unroll(sweep, halves), halves.late_saved
     body = _restoring(halves, is_pinned=unroll > _FEW_ITERATIONS)
     saved = [stacks.by_row(a) if at in unread else a for at, a in enumerate(saved)]
     incoming = halves.first_fetches(tickets)

@@ -39,6 +39,8 @@ class Setting:
     """What runs in an op's place, if anything does."""
     spares_overwritten: bool = False
     """Whether a matmul's result passes no barrier if it is to be written over."""
+    inlines_lone_trips: bool = False
+    """Whether a range of one iteration that copies is traced with no loop."""
 
     def within(self, name: Hashable, waiting: int = 1) -> "Setting":
         return dataclasses.replace(self, path=(*self.path, name), slots=self.slots * waiting)

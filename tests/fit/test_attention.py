@@ -107,6 +107,50 @@ def test_a_weight_on_the_left_takes_no_more_memory_than_one_on_the_right():
     assert temporaries(steps[0], weights, x.T) < 1.1 * temporaries(steps[1], weights, x)
 
 
+def test_the_estimate_counts_the_operands_that_wait_for_a_softmaxs_gradient():
+    def block(x, w):
+        q, k, v = (part.reshape(*x.shape[:2], HEADS, -1) for part in jnp.split(x @ w, 3, -1))
+        shares = jax.nn.softmax(jnp.einsum("bqhd,bkhd->bhqk", q, k))
+        return x + jnp.einsum("bhqk,bkhd->bqhd", shares, v).reshape(x.shape)
+
+    args = normal(0, 4, 128, 384), normal(1, 8, LENGTH, 128)
+    details = jaxmem.fit(jax.grad(scanned(block)), "min").plan(*args)._details
+    assert details.after.temporaries == pytest.approx(details.estimated_temporaries, rel=0.1)
+
+
+def softmaxes(weights, x):  # In `lax` alone, so that every JAX traces the same graph.
+    lax = jax.lax
+
+    def loss(weights, x):
+        for w in weights:
+            q, k, v = (lax.dot_general(x, m, (((2,), (0,)), ((), ()))) for m in w)
+            scores = lax.exp(lax.dot_general(q, k, (((2,), (2,)), ((0,), (0,)))))
+            scale = lax.exp(lax.neg(lax.log(lax.reduce_sum(scores, (2,)))))
+            shares = lax.mul(scores, lax.broadcast_in_dim(scale, scores.shape, (0, 1)))
+            x = lax.add(x, lax.dot_general(shares, v, (((2,), (1,)), ((0,), (0,)))))
+        return lax.reduce_sum(x, (0, 1, 2))
+
+    return jax.grad(loss)(weights, x)
+
+
+def softmaxes_inputs():
+    weights = [[normal(3 * at + m, 32, 32) / 32 for m in range(3)] for at in range(3)]
+    return weights, normal(9, 32, LENGTH, 32)
+
+
+def stored_bytes(text):
+    stored = re.findall(r"@jaxmem_store_start.*-> tensor<([\dx]+)xf32>", text)
+    return 4 * sum(math.prod(map(int, shape.split("x"))) for shape in stored)
+
+
+@pytest.mark.parametrize(("edition", "mib"), [(19, 19), (20, 15)])
+def test_a_plan_around_a_softmax_has_the_copies_that_it_was_stored_with(edition, mib):
+    plan, args = FIXTURES / f"edition-{edition}-softmax.json", softmaxes_inputs()
+    fitted = jaxmem.fit(softmaxes, plan=plan)
+    assert stored_bytes(fitted.lower(*args).as_text()) == mib * 2**20
+    assert_close(fitted(*args), jax.jit(softmaxes)(*args))
+
+
 def classifier(weights, x, labels):  # In `lax` alone, so that every JAX traces the same graph.
     lax, shape = jax.lax, (1, 256, 256)
     numbers = lax.GatherDimensionNumbers((), (2,), (2,), (0, 1), (0, 1))
@@ -143,6 +187,5 @@ def test_a_plan_has_the_masks_picks_and_order_that_it_was_stored_with(edition, p
     assert ("stablehlo.scatter" not in text) == is_new_on_a_gpu
     assert bool(re.search("stablehlo.and .*<1x256x256xi1>", text)) == is_old
     assert bool(re.search("barrier.*<256x256xf32>", text)) == is_new_on_a_gpu
-    stored = re.findall(r"@jaxmem_store_start.*-> tensor<([\dx]+)xf32>", text)
-    assert 4 * sum(math.prod(map(int, s.split("x"))) for s in stored) == plan.offloaded_bytes > 0
+    assert stored_bytes(text) == plan.offloaded_bytes > 0
     assert_close(fitted(*args), jax.jit(classifier)(*args))

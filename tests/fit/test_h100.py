@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax.ad_checkpoint import checkpoint_name
 
 import jaxmem
 from benchmarks import measure
@@ -167,6 +168,19 @@ def test_copies_inside_a_cond_stay_in_place():
     fitted = jaxmem.fit(step, "min", target="h100", recompute=False)
     assert temporaries(fitted, *shapes) < temporaries(jax.jit(step), *shapes) / 4
     assert copies(fitted.lower(*shapes).compile().as_text())
+
+
+@pytest.mark.parametrize("form", [scanned, unrolled])
+def test_a_checkpoint_copies_a_slice_from_a_buffer_of_its_own(form):
+    """XLA can fuse a slice into a custom call, and nothing reads a checkpoint's program first."""
+
+    def block(x, w):
+        upper, lower = (checkpoint_name(half, "half") for half in jnp.split(x @ w, 2))
+        return jnp.concatenate([jnp.sin(upper @ w) * lower, jnp.tanh(lower @ w) * upper])
+
+    step = jax.jit(jax.grad(form(jaxmem.checkpoint(block, policies.offload(names="half")))))
+    hlo = step.lower(*on_h100(stack(2, 8192))).compile().as_text()
+    assert len(copies(hlo.replace("jaxmem_parcel_", "jaxmem_"))) >= 4
 
 
 @pytest.mark.parametrize("block", [layer, gated])
