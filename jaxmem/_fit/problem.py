@@ -147,8 +147,10 @@ class Problem:
 
     def structure(self, edition: int = editions.LATEST) -> Program:
         """The program, with no more shardings than its types give."""
-        if (edition < editions.KERNELS and loops.has_kernels(self.structure())) or (
-            edition < editions.MASKS and loops.has_masks(self.structure())
+        if (
+            (edition < editions.KERNELS and loops.has_kernels(self.structure()))
+            or (edition < editions.MASKS and loops.has_masks(self.structure()))
+            or (edition < editions.PARTNERS and loops.has_three_joinable(self.traced.lojax.jaxpr))
         ):
             pass  # The latest program cannot show what else differs in this edition's.
         elif edition < editions.PROGRAMS and loops.depends_on_edition(self.structure()):

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -62,10 +62,13 @@ class Flattener:
         merges_conds: bool = False,
         repeats_kernels: bool = True,
         narrows_masks: bool = False,
+        unmerged: Container[str] = (),
     ) -> None:
+        """The ops that `unmerged` names keep a node each, though they are equal."""
         self.nodes: list[Node] = []
         self._unrolls, self._merges_conds = unrolls, merges_conds
         self._repeats_kernels, self._narrows_masks = repeats_kernels, narrows_masks
+        self._unmerged = unmerged
         self._conds: dict[Value, list[Node]] = {}  # By their index.
         self._rows: dict[Value, list[Value]] = {}  # Of what the unrolled scans have stacked.
         self._known: dict[Hashable, list[Value]] = {}
@@ -122,7 +125,7 @@ class Flattener:
             self._repeats_kernels or not purity.has_own_refs(eqn)
         )
         key = _identity(eqn, inputs) if is_function else None
-        if key in self._known:
+        if key in self._known and name not in self._unmerged:
             return self._known[key]
         is_plain_cond = (
             name == "cond" and key is not None and "branches_platforms" not in eqn.params

@@ -1,19 +1,18 @@
 """Builds a step's program, with the bodies of its loops and branches."""
 
 import dataclasses
+from collections.abc import Container
 from typing import Any
 
 from jax.extend import core
 from jax.interpreters import partial_eval
 
 from jaxmem import _compat
-from jaxmem._graph import masks, numbers, pairs, purity, repeats
+from jaxmem._graph import masks, numbers, pairs, purity, repeats, tangles
 from jaxmem._graph.bodies import jaxprs
 from jaxmem._graph.flatten import Context, Flattener, fresh_inputs, tidy
-from jaxmem._graph.program import Joined, Node, Program
+from jaxmem._graph.program import Joined, Program
 from jaxmem._planner import editions
-
-_MOST_UNROLLED = 20_000  # Equations.
 
 
 def build(jaxpr: Any, edition: int = editions.LATEST) -> Program:
@@ -27,6 +26,8 @@ def build(jaxpr: Any, edition: int = editions.LATEST) -> Program:
         hands_over=is_recent,
         repeats_kernels=edition >= editions.KERNELS,
         narrows_masks=edition >= editions.MASKS,
+        gradients_first=edition >= editions.PARTNERS,
+        parts_pullbacks=edition >= editions.PULLBACKS,
     )
     program = builder.body(core.ClosedJaxpr(pruned, list(consts)), Context())
     numbers.mark(program)
@@ -53,6 +54,12 @@ def has_masks(program: Program) -> bool:
     return is_twice_spread or any(masks.combines(node.eqn) for node in nodes)
 
 
+def has_three_joinable(jaxpr: Any) -> bool:
+    """With fewer ops that can be in a pair, `PARTNERS` and `PULLBACKS` build no other program."""
+    eqns = _compat.all_equations(_compat.open_jaxpr(jaxpr)[0].eqns)
+    return sum(eqn.primitive.name in pairs.KINDS for eqn in eqns) >= 3
+
+
 def join_passes(forward: Any, backward: Any, results: int) -> Joined:
     """`forward` gives `results` outputs and then what it saves, which `backward` takes first."""
     flattener, inputs = Flattener(), fresh_inputs(forward)
@@ -74,10 +81,13 @@ class _Builder:
     hands_over: bool
     repeats_kernels: bool = True
     narrows_masks: bool = False
+    gradients_first: bool = True
+    parts_pullbacks: bool = False
 
-    def flattener(self, *, unrolls: bool = False) -> Flattener:
+    def flattener(self, *, unrolls: bool = False, unmerged: Container[str] = ()) -> Flattener:
         return Flattener(
             unrolls=unrolls,
+            unmerged=unmerged,
             merges_conds=self.joins_conds,
             repeats_kernels=self.repeats_kernels,
             narrows_masks=self.narrows_masks,
@@ -86,8 +96,13 @@ class _Builder:
     def body(self, jaxpr: Any, context: Context) -> Program:
         flattener, inputs = self.flattener(), fresh_inputs(jaxpr)
         outputs = flattener.inline(jaxpr, inputs, context)
-        if _is_tangled(flattener.nodes):
-            flattener = self.flattener(unrolls=True)
+        scans = [node for node in flattener.nodes if node.name == "scan"]
+        shared = tangles.sharing(flattener.nodes) if self.parts_pullbacks else []
+        unrolls = tangles.is_a_short_second_derivative(scans)
+        unrolls |= "scan" in shared and tangles.can_unroll(scans)
+        if unrolls or shared:
+            # Two gradients of one function each have a forward op, unless the two are merged.
+            flattener = self.flattener(unrolls=unrolls, unmerged=shared)
             outputs = flattener.inline(jaxpr, inputs, context)
         return self.opened(Program(inputs, flattener.nodes, outputs))
 
@@ -98,29 +113,15 @@ class _Builder:
     def opened(self, program: Program) -> Program:
         program = repeats.merge(tidy(program))
         uses = program.uses()
-        for node in program.nodes:
-            may_join = node.name != "while" and (node.name != "cond" or self.joins_conds)
-            if may_join and jaxprs(node) and (forward := pairs.partner(node)):
-                pairs.join(forward, node, uses, self.joined, self.flattener)
+        kinds = [kind for kind in pairs.KINDS if kind != "cond" or self.joins_conds]
+        joinable = [node for node in program.nodes if node.name in kinds and jaxprs(node)]
+        # A smoother runs back over a filter's outputs as a gradient would. Joined with each other,
+        # neither could drop what it saves for its own.
+        for in_any_pass in (False, True) if self.gradients_first else (True,):
+            for node in joinable:
+                if not node.joint and (forward := pairs.partner(node, in_any_pass=in_any_pass)):
+                    pairs.join(forward, node, uses, self.joined, self.flattener)
         for node in program.nodes:
             if node.joint is None:
                 node.bodies = tuple(self.body(b, Context.inside(node)) for b in jaxprs(node))
         return program
-
-
-def _is_tangled(nodes: list[Node]) -> bool:
-    """Whether there is a second derivative of scans, and they are short enough to unroll.
-
-    It has four scans, each of which reads stacks from several others, so no pairing covers them.
-    """
-    scans = [node for node in nodes if node.name == "scan"]
-    bodies = [(node.eqn.params["length"], jaxprs(node)) for node in scans]
-    if not all(body for _, body in bodies):
-        return False
-    size = sum(length * len(_compat.open_jaxpr(body[0])[0].eqns) for length, body in bodies)
-    deeper = ((node, value.node) for node in scans for value in node.inputs if node.level > 1)
-    return size <= _MOST_UNROLLED and any(
-        source.level == 1 and not source.redone and pairs.links(source, node)
-        for node, source in deeper
-        if source and source in scans
-    )

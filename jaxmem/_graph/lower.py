@@ -50,7 +50,7 @@ class Lowering:
     program_edition: int = editions.LATEST
 
     def step(self, program: Program, donated: Sequence[bool]) -> Graph:
-        phase = phases.phases(program, None)
+        phase = self._phases(program)
         return self._graph(
             program,
             phase if any(phase.values()) else phases.split_at_peak(program),
@@ -58,6 +58,10 @@ class Lowering:
             lasting=program.inputs,
             donated=[value for value, given in zip(program.inputs, donated, strict=True) if given],
         )
+
+    def _phases(self, program: Program) -> dict[Node, int]:
+        phase, is_recent = phases.phases(program, None), self.program_edition >= editions.PULLBACKS
+        return phases.with_each_pullback(phase) if is_recent else phase
 
     def layer(self, joined: Joined, activations: Sequence[Value]) -> Graph:
         """One layer's two passes. Its other inputs last anyway, as parameters do."""
@@ -70,7 +74,7 @@ class Lowering:
         unsliced = (Role.WHOLE, Role.CARRY)
         return self._graph(
             body,
-            phases.phases(body, None),
+            self._phases(body),
             resident=[
                 *_with(body.inputs, taken, *unsliced),
                 *_with(body.outputs, given, *unsliced),

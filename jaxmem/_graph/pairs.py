@@ -11,6 +11,8 @@ from jaxmem._graph.bodies import Role, jaxprs, roles
 from jaxmem._graph.flatten import Context, Flattener, fresh_inputs
 from jaxmem._graph.program import Joined, Joint, Node, Program, Value
 
+KINDS = "scan", "shard_map", "cond"
+
 
 class _Identity(core.Primitive):
     def bind(self, *args: Any, **params: Any) -> Any:
@@ -63,14 +65,17 @@ def _same_type(first: Any, second: Any) -> bool:
     return bool(first.strip_weak_type() == second.strip_weak_type())
 
 
-def partner(backward: Node) -> Node | None:
-    """The forward op that gives `backward` the most bytes."""
+def partner(backward: Node, *, in_any_pass: bool) -> Node | None:
+    """The forward op that gives `backward` the most bytes.
+
+    With `in_any_pass`, it may be a scan of the same pass, as where the user wrote the gradient.
+    """
     sources = dict.fromkeys(value.node for value in backward.inputs)
     weights = {
         node: sum(backward.operands[at].nbytes for at in links(node, backward))
         for node in sources
         if node and node.name == backward.name and node.joint is None and jaxprs(node)
-        if node.level != backward.level or node.name == "scan"
+        if node.level != backward.level or (in_any_pass and node.name == "scan")
     }
     return max((node for node in weights if weights[node]), key=weights.__getitem__, default=None)
 

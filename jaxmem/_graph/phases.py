@@ -1,10 +1,17 @@
 """Finds where a program's backward passes begin, and the update that follows the last."""
 
+import itertools
+from collections.abc import Iterator, Sequence
+
 import numpy as np
 
 from jaxmem._graph import primitives
 from jaxmem._graph.program import Node, Program, Value
 from jaxmem._planner.graph import Kind
+
+_MOST_REREAD = 0.5  # Of the bytes that a single pass reads, at any one place.
+_FEWEST_REREAD = 8  # Values. A few can be most of the bytes, as logits are.
+_LATEST_RESTART = 0.75  # What is left after it would be no pass, but a loss on all layers.
 
 
 def phases(program: Program, turn: Node | None) -> dict[Node, int]:
@@ -19,6 +26,50 @@ def phases(program: Program, turn: Node | None) -> dict[Node, int]:
         phase += bool(node in starts or unmarked)
         found[node] = phase
     return found
+
+
+def with_each_pullback(phase: dict[Node, int]) -> dict[Node, int]:
+    """Parts the passes that read the same saved values, though JAX does not mark where they meet.
+
+    Those are the calls of one pullback, and of the function that `jax.linearize` gives. In one
+    phase, a value would wait from one to the next whatever the plan.
+    """
+    groups = [list(nodes) for _, nodes in itertools.groupby(phase, phase.__getitem__)]
+    starts: set[Node] = set()
+    saved: set[Value] = set()
+    for nodes in groups[1:]:
+        reads = [
+            {v for v in _bases(node) if v.node in phase and phase[v.node] < phase[node]}
+            for node in nodes
+        ]
+        starts.update(nodes[at] for at in _restarts(reads))
+        saved.update(*reads)
+    for nodes in groups[:1]:
+        touches = [saved.intersection([*_bases(node), *node.outputs]) for node in nodes]
+        starts.update(nodes[at] for at in _restarts(touches))
+    added = itertools.accumulate(node in starts for node in phase)
+    return {node: number + more for (node, number), more in zip(phase.items(), added, strict=True)}
+
+
+def _bases(node: Node) -> Iterator[Value]:
+    return map(primitives.base, node.inputs)
+
+
+def _restarts(reads: Sequence[set[Value]]) -> list[int]:
+    """The places from which most of what has been read so far is read all over again."""
+    first = {value: at for at in reversed(range(len(reads))) for value in reads[at]}
+    last = {value: at for at, values in enumerate(reads) for value in values}
+    change = np.zeros(len(reads) + 1, np.int64)
+    for value, at in first.items():
+        change[at + 1] += value.nbytes
+        change[last[value] + 1] -= value.nbytes
+    waiting = np.cumsum(change)
+    at = int(waiting.argmax())
+    count = sum(first[value] < at <= last[value] for value in first)
+    is_most = waiting[at] > _MOST_REREAD * sum(value.nbytes for value in first)
+    if not is_most or count < _FEWEST_REREAD or at > _LATEST_RESTART * len(reads):
+        return []
+    return [*_restarts(reads[:at]), at, *(at + later for later in _restarts(reads[at:]))]
 
 
 def split_at_peak(program: Program) -> dict[Node, int]:

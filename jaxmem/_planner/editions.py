@@ -105,5 +105,9 @@ MELTED_OPERANDS = 20
 """On a CPU, the operands of a matmul that melts wait in its result's place."""
 LONE_TRIPS = 20
 """A scan's range of one iteration that copies has no loop. It goes by the program's edition."""
+PARTNERS = 20
+"""A scan is joined with its own gradient before any other. It goes by the program's edition."""
+PULLBACKS = 20
+"""Each call of a pullback is a phase, and scans are unrolled. It goes by the program's edition."""
 
 FIRST, LATEST = 1, 20
