@@ -1,5 +1,7 @@
 """Steps in which more than a layer's own gradient reads what it saves."""
 
+import random
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -186,3 +188,37 @@ def test_a_plan_has_the_pairs_and_phases_that_it_was_stored_with(step, form, edi
     fitted, args = jaxmem.fit(step(block), plan=plan), inputs(form)
     assert matmul_flops(fitted, *args) == plan._details.flops[1] > plan._details.flops[0]
     assert_close(fitted(*args), jax.jit(step(block))(*args))
+
+
+def random_step(seed):
+    """Scans in both directions that read each other's outputs, under one or several pullbacks."""
+    rng = random.Random(seed)
+    layout = [(rng.random() < 0.5, rng.randrange(at + 1), rng.randrange(4)) for at in range(3)]
+    pullbacks = rng.choice([1, 1, 2, 3])
+
+    def apply(weights, x):
+        stacks = [jnp.broadcast_to(x, (LAYERS, *x.shape))]
+        for reverse, source, kind in layout:
+
+            def layer(x, given, kind=kind):
+                y = (jax.checkpoint(block) if kind == 0 else block)(x + given[1] / 9, given[0])
+                return y, (y, x, jnp.tanh(y), lax.stop_gradient(y))[kind]
+
+            x, stack = lax.scan(layer, x, (weights, stacks[source]), reverse=reverse)
+            stacks.append(stack)
+        return x + stacks[-1].mean(0)
+
+    def step(weights, x):
+        y, pullback = jax.vjp(apply, weights, x)
+        found = [pullback(y)]
+        for _ in range(1, pullbacks):
+            found.append(pullback(found[-1][1] / 9 if seed % 2 else jnp.sin(y)))
+        return found
+
+    return step
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_scans_have_the_plain_gradients(seed):
+    step, args = random_step(seed), inputs()
+    assert_saves(step, *args, share=0.6, recompute=seed % 3 != 0, offload=seed % 3 != 1)
