@@ -63,12 +63,15 @@ class Flattener:
         repeats_kernels: bool = True,
         narrows_masks: bool = False,
         unmerged: Container[str] = (),
+        marks_carries: bool = False,
     ) -> None:
-        """The ops that `unmerged` names keep a node each, though they are equal."""
+        """The ops that `unmerged` names keep a node each, though they are equal. With
+        `marks_carries`, rules take the carries of an unrolled scan for its layers' inputs.
+        """
         self.nodes: list[Node] = []
         self._unrolls, self._merges_conds = unrolls, merges_conds
         self._repeats_kernels, self._narrows_masks = repeats_kernels, narrows_masks
-        self._unmerged = unmerged
+        self._unmerged, self._marks_carries = unmerged, marks_carries
         self._conds: dict[Value, list[Node]] = {}  # By their index.
         self._rows: dict[Value, list[Value]] = {}  # Of what the unrolled scans have stacked.
         self._known: dict[Hashable, list[Value]] = {}
@@ -154,6 +157,8 @@ class Flattener:
         carry, order = inputs[first : first + carries], range(eqn.params["length"])
         rows: list[list[Value]] = [[] for _ in order]
         for at in reversed(order) if eqn.params["reverse"] else order:
+            for value in carry if self._marks_carries else ():
+                value.enters_checkpoint = True
             scanned = [self._row(value, at, context) for value in inputs[first + carries :]]
             results = self.inline(eqn.params["jaxpr"], inputs[:first] + carry + scanned, context)
             carry, rows[at] = results[:carries], results[carries:]

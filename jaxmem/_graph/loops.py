@@ -88,6 +88,7 @@ class _Builder:
         return Flattener(
             unrolls=unrolls,
             unmerged=unmerged,
+            marks_carries=self.parts_pullbacks,
             merges_conds=self.joins_conds,
             repeats_kernels=self.repeats_kernels,
             narrows_masks=self.narrows_masks,

@@ -8,7 +8,7 @@ from jax.extend import core
 from jaxmem import _compat
 from jaxmem._graph import pairs, purity
 from jaxmem._graph.bodies import jaxprs
-from jaxmem._graph.program import Node, Value
+from jaxmem._graph.program import Node, Value, readers_of
 
 _MOST_UNROLLED = 20_000  # Equations.
 _MUCH_SHARED = 0.25  # Of the bytes that are saved. Less is not worth the longer compile.
@@ -38,16 +38,22 @@ def sharing(nodes: list[Node]) -> list[str]:
 
 
 def _share_saved(nodes: list[Node]) -> bool:
-    """Whether much of what they save is read by two others of them."""
+    """Whether much of what they save is read by two gradients, or by one and a linearization."""
     saved: dict[Node, set[Value]] = collections.defaultdict(set)
-    for node in nodes:
-        if jaxprs(node) and (forward := pairs.partner(node, in_any_pass=False)):
+    partners = {node: pairs.partner(node, in_any_pass=False) for node in nodes if jaxprs(node)}
+    for node, forward in partners.items():
+        if forward:
             saved[forward].update(node.operands[at] for at in pairs.links(forward, node))
-    shared = 0
-    for values in saved.values():
-        reads = (_nbytes(values.intersection(node.inputs)) for node in nodes)
-        if sum(read > _NEARLY_ALL * _nbytes(values) for read in reads) > 1:
-            shared += _nbytes(values)
+    shared, readers = 0, readers_of(nodes)
+    for forward, values in saved.items():
+        passes = {
+            node
+            for node in {node for value in values for node in readers[value]}
+            if _nbytes(values.intersection(node.inputs)) > _NEARLY_ALL * _nbytes(values)
+            # A cell may save its outputs alone, which the next layer reads as well.
+            if partners.get(node) is forward or (node.level == forward.level and len(values) > 1)
+        }
+        shared += _nbytes(values) if len(passes) > 1 else 0
     return shared > _MUCH_SHARED * sum(map(_nbytes, saved.values()))
 
 

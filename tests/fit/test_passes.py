@@ -146,15 +146,24 @@ def test_what_cannot_be_unrolled_stays_a_loop(extra):
     assert len(fitted.trace(*args).jaxpr.eqns) < 5000
 
 
-def test_recurrent_layers_that_read_each_others_outputs_stay_loops():
+@pytest.mark.parametrize("step", [two_pullbacks, gauss_newton])
+def test_a_rule_still_selects_the_carries_of_a_scan_that_is_unrolled(step):
+    fitted, args = jaxmem.fit(step(block), policy=jaxmem.policies.OFFLOAD_INPUTS), inputs()
+    assert fitted.plan(*args).offloaded_bytes >= (LAYERS - 1) * args[1].nbytes
+    assert_close(fitted(*args), jax.jit(step(block))(*args))
+
+
+@pytest.mark.parametrize(
+    "cell", [lambda h, x, w: jnp.tanh(h @ w + x), lambda h, x, w: jnp.exp(-h - x)]
+)
+def test_recurrent_layers_that_read_each_others_outputs_stay_loops(cell):
     def loss(weights, xs):
         for w in weights:
-            cell = lambda h, x, w=w: (jnp.tanh(h @ w + x),) * 2  # noqa: E731
-            xs = lax.scan(cell, xs[0], xs)[1]
+            xs = lax.scan(lambda h, x, w=w: (cell(h, x, w),) * 2, xs[0], xs)[1]
         return total(xs)
 
     args = [normal(at, WIDTH, WIDTH) / 9 for at in range(3)], normal(3, 16, ROWS, WIDTH)
-    fitted = jaxmem.fit(jax.grad(loss), policy=jaxmem.policies.RECOMPUTE_ALL)
+    fitted = jaxmem.fit(jax.grad(loss, (0, 1)), policy=jaxmem.policies.RECOMPUTE_ALL)
     assert len(list(scans(fitted.trace(*args).jaxpr))) >= 6
 
 
