@@ -1,7 +1,7 @@
 """Finds where a program's backward passes begin, and the update that follows the last."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -59,14 +59,9 @@ def _restarts(reads: Sequence[set[Value]]) -> list[int]:
     """The places from which most of what has been read so far is read all over again."""
     first = {value: at for at in reversed(range(len(reads))) for value in reads[at]}
     last = {value: at for at, values in enumerate(reads) for value in values}
-    change = np.zeros(len(reads) + 1, np.int64)
-    for value, at in first.items():
-        change[at + 1] += value.nbytes
-        change[last[value] + 1] -= value.nbytes
-    waiting = np.cumsum(change)
-    at = int(waiting.argmax())
+    at, waiting = _fullest(first, last)
     count = sum(first[value] < at <= last[value] for value in first)
-    is_most = waiting[at] > _MOST_REREAD * sum(value.nbytes for value in first)
+    is_most = waiting > _MOST_REREAD * sum(value.nbytes for value in first)
     if not is_most or count < _FEWEST_REREAD or at > _LATEST_RESTART * len(reads):
         return []
     return [*_restarts(reads[:at]), at, *(at + later for later in _restarts(reads[at:]))]
@@ -76,12 +71,22 @@ def split_at_peak(program: Program) -> dict[Node, int]:
     """Two phases for a step that JAX did not differentiate, like a hand-written backward pass."""
     made = {value: at for at, node in enumerate(program.nodes) for value in node.outputs}
     last = {value: at for at, node in enumerate(program.nodes) for value in node.inputs}
-    change = np.zeros(len(program.nodes) + 1, np.int64)
-    for value in (made.keys() & last.keys()).difference(program.outputs):
-        change[made[value]] += value.nbytes
+    inner = (made.keys() & last.keys()).difference(program.outputs)
+    start, _ = _fullest({value: made[value] for value in inner}, last)
+    return {node: int(at >= start) for at, node in enumerate(program.nodes)}
+
+
+def _fullest(first: Mapping[Value, int], last: Mapping[Value, int]) -> tuple[int, int]:
+    """The earliest place before which the most bytes wait, and those bytes.
+
+    Each value of `first` waits from its place there to its place in `last`.
+    """
+    change = np.zeros(max(last.values(), default=0) + 1, np.int64)
+    for value, at in first.items():
+        change[at] += value.nbytes
         change[last[value]] -= value.nbytes
-    peak = int(np.cumsum(change).argmax())
-    return {node: int(at > peak) for at, node in enumerate(program.nodes)}
+    waiting = np.cumsum(change)
+    return int(waiting.argmax()) + 1, int(waiting.max())
 
 
 def _backward_starts(nodes: list[Node]) -> set[Node]:

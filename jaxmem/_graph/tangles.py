@@ -20,6 +20,7 @@ def is_a_short_second_derivative(scans: list[Node]) -> bool:
     bodies = [(node.eqn.params["length"], jaxprs(node)) for node in scans]
     if not all(body for _, body in bodies):
         return False
+    # Less than `_unrolled_size`, but stored plans go by this count.
     size = sum(length * len(_compat.open_jaxpr(body[0])[0].eqns) for length, body in bodies)
     deeper = ((node, value.node) for node in scans for value in node.inputs if node.level > 1)
     return size <= _MOST_UNROLLED and any(
