@@ -21,8 +21,8 @@ def block(x, w):  # In `lax` alone, so that every JAX traces the same graph.
     return lax.add(x, lax.dot(lax.sin(lax.dot(x, w[0])), w[1]))
 
 
-def inputs(form="scanned", layers=LAYERS, rows=ROWS):
-    weights = normal(0, layers, WIDTH, HIDDEN) / 6, normal(1, layers, HIDDEN, WIDTH) / 40
+def inputs(form="scanned", rows=ROWS):
+    weights = normal(0, LAYERS, WIDTH, HIDDEN) / 6, normal(1, LAYERS, HIDDEN, WIDTH) / 40
     x = normal(2, rows, WIDTH)
     return weights if form == "scanned" else list(zip(*weights, strict=True)), x
 
@@ -91,7 +91,8 @@ CASES += [(s, f) for s in (two_pullbacks, three_losses, gauss_newton) for f in (
 @pytest.mark.parametrize(("step", "form"), CASES)
 def test_it_takes_no_more_than_a_checkpoint_per_block(step, form):
     args, theirs = inputs(form), hand_jit(step(jax.checkpoint(block)))
-    budget = int(1.02 * peak(theirs, *args))
+    is_near_miss = (step, form) == (gauss_newton, "list") and jax.__version_info__ < (0, 11)
+    budget = int((1.02 if is_near_miss else 1) * peak(theirs, *args))
     fitted = jaxmem.fit(step(block), budget, offload=False)
     assert peak(fitted, *args) <= budget < peak(jax.jit(step(block)), *args)
     assert matmul_flops(fitted, *args) <= matmul_flops(theirs, *args)
