@@ -3,7 +3,6 @@
 import math
 import os
 import platform
-import re
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -12,6 +11,8 @@ from typing import Any
 import jax
 from jax.extend.core import jaxprs_in_params
 from jax.interpreters.partial_eval import dce_jaxpr
+
+from benchmarks import hlo
 
 _NO_WORK = {"bitcast", "constant", "get-tuple-element", "opt-barrier", "parameter", "tuple"}
 
@@ -70,21 +71,8 @@ def matmul_flops(step: Any, *args: Any) -> float:
 
 def kernels(step: Any, *args: Any) -> int:
     """How many kernels and calls the compiled step starts, over all trips of its loops."""
-    text = step.lower(*args).compile().as_text()
-    bodies = dict(re.findall(r"^((?:ENTRY )?%\S+) \(.*?\{\n(.*?)^\}", text, re.M | re.S))
-
-    def count(name: str) -> int:
-        total = 0
-        for op, rest in re.findall(r" = (?:\(.*?\)|\S+) ([\w-]+)\((.*)", bodies[name]):
-            if op in ("while", "call"):
-                (inner,) = re.findall(r"(?:body|to_apply)=(%[\w.-]+)", rest)
-                trips = re.search(r'"known_trip_count":\{"n":"(\d+)"', rest)
-                total += int(trips[1] if trips else 1) * count(inner)
-            else:
-                total += op not in _NO_WORK and not op.endswith("-done")
-        return total
-
-    return count(next(name for name in bodies if name.startswith("ENTRY")))
+    work = (each for each in hlo.scheduled(step, *args) if each.op not in _NO_WORK)
+    return sum(each.trips for each in work if not each.op.endswith("-done"))
 
 
 def interleaved(

@@ -87,10 +87,11 @@ def leaf_key(leaf: Any) -> Hashable:
     sharding = getattr(leaf, "sharding", None)
     place: Hashable = None
     if isinstance(sharding, NamedSharding):
-        spec = list(sharding.spec)
+        spec = list(sharding.spec.partitions)
         while spec and spec[-1] is None:
             spec.pop()
-        place = sharding.mesh, tuple(spec), sharding.memory_kind
+        pending = sharding.spec.unreduced, sharding.spec.reduced
+        place = sharding.mesh, tuple(spec), pending, sharding.memory_kind
     elif sharding is not None and sharding != _default_sharding():
         place = sharding
     return aval.shape, aval.dtype, aval.weak_type, isinstance(leaf, jax.Ref), place

@@ -126,13 +126,14 @@ class Planned:
         return outcome
 
     def _after_a_miss(self, solver: Solver, leanest: Outcome, budget: int) -> Outcome:
-        """A step inside `budget` by the edition before, or else the error.
+        """A step inside `budget` by an earlier edition, or else the error.
 
         Any new rule moves the holes in XLA's heap, and so raises some step's lowest peak. The
         `lowest_bytes` that a user took from the last release should still work.
         """
-        memory, before = leanest.executable.memory, editions.LATEST - 1
-        if memory.peak - budget <= _NEAR_MISS * memory.temporaries:
+        memory = leanest.executable.memory
+        is_near = memory.peak - budget <= _NEAR_MISS * memory.temporaries
+        for before in editions.retried(len(self.problem.devices)) if is_near else ():
             earlier = dataclasses.replace(solver, edition=before, program_edition=before)
             outcome = self.solve(earlier, budget)
             if outcome.executable.memory.peak <= budget:

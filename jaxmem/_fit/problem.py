@@ -145,12 +145,22 @@ class Problem:
     def _output_shardings(self) -> Any:
         return self.plain and _compat.output_shardings(self.plain.compiled)
 
+    @functools.cached_property
+    def _jaxpr(self) -> Any:
+        return self.traced.jaxpr if self._has_unreduced_ends else self.traced.lojax.jaxpr
+
+    @functools.cached_property
+    def _has_unreduced_ends(self) -> bool:
+        """JAX 0.12 lowers such an argument or result to another type: a stack of its parts."""
+        ends = (*self.traced.jaxpr.in_avals, *self.traced.jaxpr.out_avals)
+        return any(a.sharding.spec.unreduced for a in ends if isinstance(a, jax.core.ShapedArray))
+
     def structure(self, edition: int = editions.LATEST) -> Program:
         """The program, with no more shardings than its types give."""
         if (
             (edition < editions.KERNELS and loops.has_kernels(self.structure()))
             or (edition < editions.MASKS and loops.has_masks(self.structure()))
-            or (edition < editions.PARTNERS and loops.has_three_joinable(self.traced.lojax.jaxpr))
+            or (edition < editions.PARTNERS and loops.has_three_joinable(self._jaxpr))
         ):
             pass  # The latest program cannot show what else differs in this edition's.
         elif edition < editions.PROGRAMS and loops.depends_on_edition(self.structure()):
@@ -160,7 +170,7 @@ class Problem:
         else:
             edition = editions.LATEST
         if edition not in self._structures:
-            self._structures[edition] = loops.build(self.traced.lojax.jaxpr, edition)
+            self._structures[edition] = loops.build(self._jaxpr, edition)
             shardings.from_types(self._structures[edition])
         return self._structures[edition]
 
@@ -251,7 +261,11 @@ class Problem:
         for key, value in _compat.barrier_options(self.devices[0].platform).items():
             given[key] = ",".join(filter(None, [given.get(key), value]))
         options["compiler_options"] = given
-        if len(self.devices) > 1 and self._output_shardings is not None:
+        if (
+            len(self.devices) > 1
+            and self._output_shardings is not None
+            and not self._has_unreduced_ends
+        ):
             options["out_shardings"] = self._output_shardings  # Barriers must not change them.
 
         platform, agreed = self.devices[0].platform, None

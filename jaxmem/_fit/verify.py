@@ -75,6 +75,8 @@ def _run(step: Executable, call: Call, noise: float = 0) -> dict[str, np.ndarray
             return jax.new_ref(copy(leaf[...]))
         if not isinstance(leaf, jax.Array):
             return leaf
+        if _is_unreduced(leaf):
+            return jax.jit(jnp.copy)(leaf)
         if noise and _is_float(leaf) and leaf.is_fully_addressable and not leaf.weak_type:
             factor = 1 + noise * rng.choice([-1, 1], leaf.shape)
             leaf_copy = (np.asarray(leaf) * factor).astype(leaf.dtype)
@@ -93,9 +95,16 @@ def _on_host(array: Any) -> np.ndarray:
         return np.zeros(0)
     if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
         array = jax.random.key_data(array)
+    if _is_unreduced(array):
+        summed = array.sharding.update(spec=jax.P(*array.sharding.spec.partitions))
+        array = jax.jit(lambda parts: jax.reshard(parts, summed))(array)
     if array.is_fully_addressable:
         return np.array(array)
     return np.stack([shard.data for shard in array.addressable_shards])
+
+
+def _is_unreduced(array: Any) -> bool:
+    return bool(jax.typeof(array).sharding.spec.unreduced)
 
 
 def _is_float(array: Any) -> bool:

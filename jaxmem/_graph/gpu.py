@@ -50,8 +50,7 @@ def without_unit_axes(values: Iterable[Value], forms: Mapping[Value, Form]) -> d
 
 
 def _is_plain(value: Value) -> bool:
-    spec = value.aval.sharding.spec
-    return not (spec.unreduced or spec.reduced or primitives.is_in_flight(value))
+    return not (value.has_pending_sum or primitives.is_in_flight(value))
 
 
 def epilogues(kernels: Sequence[Kernel], wide: Container[Value]) -> Iterator[tuple[int, int]]:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jaxmem._graph import (
     aliases,
+    collectives,
     costs,
     cpu,
     demands,
@@ -27,6 +28,7 @@ from jaxmem._graph import (
     splits,
 )
 from jaxmem._graph.bodies import Role, passed_in, roles
+from jaxmem._graph.collectives import Collectives
 from jaxmem._graph.kernels import Kernel, Kernels
 from jaxmem._graph.program import Joined, Joint, Node, Program, Value
 from jaxmem._graph.reruns import Reruns
@@ -51,10 +53,11 @@ class Lowering:
 
     def step(self, program: Program, donated: Sequence[bool]) -> Graph:
         phase = self._phases(program)
+        outputs = collectives.unconstrained(program) if self._knows_collectives else []
         return self._graph(
             program,
             phase if any(phase.values()) else phases.split_at_peak(program),
-            resident=[*program.inputs, *program.outputs],
+            resident=[*program.inputs, *program.outputs, *outputs],
             lasting=program.inputs,
             donated=[value for value, given in zip(program.inputs, donated, strict=True) if given],
         )
@@ -158,9 +161,12 @@ class Lowering:
         knows_rows = self.platform == "gpu" and self.edition >= editions.ROW_STATISTICS
         statistics = rows.statistics(program.nodes) if knows_rows else {}
         slow = slow_ops.flops(program) if cpu_rules and self.edition >= editions.SLOW_OPS else {}
+        traffic = Collectives.of(program, tail) if self._knows_collectives else Collectives()
         for at, kernel in enumerate(kernels.kernels):
             node, inputs = kernel.nodes[0], kernels.inputs(kernel)
             arithmetic = 0.0 if node is turn else costs.arithmetic(kernel.nodes, self.rates, slow)
+            sent = sum(traffic.sent.get(member, 0) for member in kernel.nodes)
+            arithmetic += sent / self.rates.collective_bytes
             kind = max(primitives.kind(member) for member in kernel.nodes)
             if kind == Kind.REDUCE and kernel.outputs[0] in statistics:
                 kind = Kind.DEAR
@@ -168,6 +174,7 @@ class Lowering:
             scatters_in = knows_scatters and primitives.is_scatter(node)
             laid_out = _workspace(node, kernels, int(scatters_in)) if kind == Kind.HEAVY else 0
             laid_out += cpu.random_workspace(node) if knows_melting else 0
+            laid_out += traffic.buffers.get(node, 0)
             ends_sum = cpu_rules and phase[node] > 0 and cpu.sums_columns(kernel.nodes[-1])
             ops.append(
                 Op(
@@ -186,7 +193,7 @@ class Lowering:
                     opens=not joins.keys().isdisjoint(kernel.nodes),
                     overwrites=scatters_in and bool(kernels.bases(node.inputs[:1])),
                     brings=tuple(brings.get(at, ())),
-                    is_tied=at in tied or noise.is_in(kernel),
+                    is_tied=at in tied or noise.is_in(kernel) or sent > 0,
                     label=position[kernel.nodes[-1]],
                     source=kernel,
                 )
@@ -197,6 +204,8 @@ class Lowering:
                 trips = node.eqn.params.get("length", _WHILE_TRIPS if node.name == "while" else 1)
                 nests.append(Nest(at, tuple(self._nested(node, b) for b in node.bodies), trips))
         unfused = cpu.unfused(program.nodes) if cpu_rules else set()
+        unfused.update(value for node in traffic.sent for value in node.outputs)
+        unsummed = number.keys() & traffic.unsummed if self.platform == "gpu" else set()
         reshaped = cpu.reshaped(kernels.kernels if cpu_rules else ())
         prices_chunks = cpu_rules and self.edition >= editions.CHUNKS
         wide = self._matrices(program, copied)
@@ -216,6 +225,8 @@ class Lowering:
             intact=frozenset(numbers(reshaped)),
             copied=frozenset(numbers(copied)),
             melted=frozenset(numbers(melted)),
+            unsummed=frozenset(number[value] for value in unsummed),
+            trailing=frozenset(number[value] for value in number.keys() & traffic.trailing),
             forms={number[v]: form for v, form in self._forms(values, wide).items() if v in number},
             epilogues=frozenset(gpu.epilogues(kernels.kernels, wide) if has_epilogues else ()),
             row_bytes={number[v]: nbytes for v, nbytes in statistics.items() if v in number},
@@ -223,6 +234,7 @@ class Lowering:
             pairs=tuple(pairs),
             nests=tuple(nests),
             byte_seconds=1 / self.rates.memory_bytes,
+            overlap_seconds=traffic.overlapped / self.rates.collective_bytes * has_sections,
             cache_bytes=cpu.CACHE_BYTES * prices_chunks,
             trip_seconds=cpu.TRIP_OPS * self.rates.op_seconds * prices_chunks,
             spot_bytes=cpu.SPOT_BYTES * (cpu_rules and self.edition >= editions.SPOT_COPIES),
@@ -255,6 +267,10 @@ class Lowering:
             if (source := primitives.base(view)) not in compared
             and self.actions.get(source) not in (Action.KEEP, Action.OFFLOAD)
         }
+
+    @property
+    def _knows_collectives(self) -> bool:
+        return self.program_edition >= editions.COLLECTIVES
 
     @property
     def _fuses_freely(self) -> bool:

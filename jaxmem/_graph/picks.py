@@ -49,8 +49,8 @@ def _renamed(node: Node, makers: Mapping[Value, Node]) -> Node:
 def _is_written_anyway(scatter: Node, makers: Mapping[Value, Node]) -> bool:
     """Into an array that is there already, such as a loop's sum, a scatter writes far less."""
     operand = scatter.inputs[0]
-    spec, base = operand.aval.sharding.spec, primitives.base(operand)
-    if not (operand.nbytes and primitives.is_float(operand)) or spec.unreduced or spec.reduced:
+    base = primitives.base(operand)
+    if not (operand.nbytes and primitives.is_float(operand)) or operand.has_pending_sum:
         return False
     if maker := makers.get(base):
         return maker.level == scatter.level and primitives.kind(maker) <= Kind.DEAR

@@ -45,11 +45,19 @@ class Value:
             return 0
         return math.prod(self.shape) * self.aval.dtype.itemsize
 
+    @property
+    def has_pending_sum(self) -> bool:
+        """Whether its type is `unreduced` or `reduced`. Few ops take one, and its spec cannot be
+        indexed."""
+        spec = self.aval.sharding.spec
+        return bool(spec.unreduced or spec.reduced)
+
     def can_merge(self, rows: int, batch: int = 0) -> bool:
         """Whether `rows` axes after `batch` can be a matrix's rows, each element on its device."""
         whole, own = self.aval.shape[batch:], self.shape[batch:]
         inner = (axis for axis in range(1, len(whole)) if axis != rows)
-        return 0 < rows < len(whole) > 2 and all(whole[axis] == own[axis] for axis in inner)
+        stays = 0 < rows < len(whole) > 2 and all(whole[axis] == own[axis] for axis in inner)
+        return stays and not self.has_pending_sum
 
 
 @dataclasses.dataclass(eq=False)

@@ -58,7 +58,7 @@ def _with_late_slices(phase: _Phases) -> _Phases:
     before: dict[Node, list[Node]] = collections.defaultdict(list)
     gone = set()
     for node in phase:
-        if node.name == "split" and not any(node.inputs[0].aval.sharding.spec):
+        if splits.can_be_sliced(node) and not any(node.inputs[0].aval.sharding.spec):
             found = [readers[part] for part in node.outputs]
             scatters = [own[0] for own in found if len(own) == 1 and primitives.is_scatter(own[0])]
             if len(scatters) == len(found) and all(phase[s] == phase[node] for s in scatters):

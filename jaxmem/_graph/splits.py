@@ -29,7 +29,7 @@ def expand(program: Program, phase: dict[Node, int]) -> tuple[Program, dict[Node
     stretch = dict(zip(program.nodes, accumulate(is_heavy), strict=True))
 
     def melts(node: Node) -> bool:
-        return _can_be_sliced(node) and all(
+        return can_be_sliced(node) and all(
             stretch[reader] == stretch[node]
             if phase[reader] == phase[node]
             else primitives.kind(reader) < Kind.HEAVY
@@ -41,11 +41,10 @@ def expand(program: Program, phase: dict[Node, int]) -> tuple[Program, dict[Node
     return Program(program.inputs, list(phase), program.outputs), phase
 
 
-def _can_be_sliced(node: Node) -> bool:
-    if node.name != "split":
+def can_be_sliced(node: Node) -> bool:
+    if node.name != "split" or node.inputs[0].has_pending_sum:
         return False
-    spec = node.inputs[0].aval.sharding.spec
-    return not (spec.unreduced or spec.reduced or spec[node.eqn.params["axis"]])
+    return not node.inputs[0].aval.sharding.spec[node.eqn.params["axis"]]
 
 
 def _through_views(value: Value, readers: _Readers) -> Iterator[Node]:

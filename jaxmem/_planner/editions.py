@@ -109,5 +109,12 @@ PARTNERS = 20
 """A scan is joined with its own gradient before any other. It goes by the program's edition."""
 PULLBACKS = 20
 """Each call of a pullback is a phase, and scans are unrolled. It goes by the program's edition."""
+COLLECTIVES = 21
+"""`_graph/collectives.py`. It goes by the edition of the program."""
 
-FIRST, LATEST = 1, 20
+FIRST, LATEST = 1, 21
+
+
+def retried(devices: int) -> tuple[int, ...]:
+    """Those by which the last release may have held a budget that the latest narrowly misses."""
+    return (20, 19) if devices > 1 else (19,)  # On one device, 20 and 21 are the same.

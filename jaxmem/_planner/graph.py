@@ -135,6 +135,10 @@ class Graph:
     """The views that are copied for a loop. They write over nothing."""
     melted: frozenset[int] = frozenset()
     """The results of heavy ops that pass no barrier, and so need not reach memory."""
+    unsummed: frozenset[int] = frozenset()
+    """The partial sums that pass no barrier, so that one collective can serve several."""
+    trailing: frozenset[int] = frozenset()
+    """The values that skip the barrier after their section, so that their all-reduce overlaps."""
     forms: Mapping[int, Form] = dataclasses.field(default_factory=dict)
     """The values that pass a barrier in another shape."""
     epilogues: frozenset[tuple[int, int]] = frozenset()
@@ -148,6 +152,8 @@ class Graph:
     nests: tuple[Nest, ...] = ()
     byte_seconds: float = 0
     """The time to read or to write a byte."""
+    overlap_seconds: float = 0
+    """Of the collectives that run beside other work, unless each stage has its barrier."""
     cache_bytes: int = 0
     """So many of the bytes last written take no such time."""
     trip_seconds: float = 0

@@ -60,6 +60,19 @@ class GraphPlan:
         """The outputs that it writes to its scan's stacks itself."""
         return slices.of_outputs(self.schedule) if self._pins_weights else set()
 
+    @functools.cached_property
+    def unsummed(self) -> set[int]:
+        """The buffers of `Graph.unsummed`, but for those that are saved or copied."""
+        partial = self.schedule.graph.unsummed
+        found = {b for b, value in enumerate(self.schedule.origin) if value in partial}
+        return found - self.timeline.saved.keys() - {copy.buffer for copy in self.offload.copies}
+
+    @property
+    def trailing(self) -> frozenset[int]:
+        """The buffers that skip a barrier. With all the barriers, memory comes before overlap."""
+        trailing = self.schedule.graph.trailing if self.is_joined else frozenset()
+        return trailing - {copy.buffer for copy in self.offload.copies}
+
     @property
     def _pins_weights(self) -> bool:
         """In sections, they pass no barrier, so that their gathers can start early."""
@@ -87,6 +100,7 @@ class GraphPlan:
         """The estimated time of one run."""
         barriers = 0 if self.is_loose else len(self.schedule.stages) - 1  # Each splits a kernel.
         seconds = float(self.timeline.clock[-1]) + self.offload.seconds + self.stacking_seconds
+        seconds += 0 if self.is_joined or self.is_loose else self.schedule.graph.overlap_seconds
         return seconds + barriers * self.schedule.graph.launch_seconds
 
     @property

@@ -26,8 +26,8 @@ def applies(node: Node) -> bool:
 
 def _type_allows(value: Value, rows: int) -> bool:
     spec = value.aval.sharding.spec
-    is_whole = all(spec[axis] is None for axis in range(1, len(spec)) if axis != rows)
-    return is_whole and not spec.unreduced and not spec.reduced
+    inner = (spec[axis] for axis in range(1, len(spec)) if axis != rows)
+    return not value.has_pending_sum and not any(inner)
 
 
 def run(node: Node, operands: Sequence[Any]) -> list[Any]:

@@ -45,6 +45,7 @@ def can_slice(node: Node) -> bool:
         and math.isinf(np.array(np.inf).astype(operand.aval.dtype))
         and all(
             value.nbytes
+            and not value.has_pending_sum
             and value.shape[axis] == value.aval.shape[axis]
             and value.aval.sharding.spec[axis] is None
             for value in node.inputs

@@ -67,13 +67,18 @@ class Stages:
         self._unread: dict[Key, stacks.Row] = {}
         self._unwritten: dict[int, list[stacks.Row]] = collections.defaultdict(list)
         self._unpinned: list[Key] = []  # Made since the last barrier.
+        self._skipping: list[Key] = []  # The same, but they pass the barrier after the next.
+        self._trailing = plan.trailing
         self._read_later = _read_in_other_sections(plan)
         self._calls: dict[tuple[str, int], list[Copy]] = collections.defaultdict(list)
         for copy in plan.offload.copies:
             for call in copy.calls.items():
                 self._calls[call].append(copy)
         is_bare = is_stacked and setting.route.stacks_bare
-        self._bare: set[Key] = {*plan.schedule.graph.melted}  # What passes no barrier.
+        self._bare: set[Key] = {
+            *plan.schedule.graph.melted,
+            *plan.unsummed,
+        }  # They pass no barrier.
         self._bare.update(copy for copy in plan.offload.copies if copy.crosses and is_bare)
         self._bare.update(overwrites.of_matmuls(plan) if setting.spares_overwritten else ())
         # A scan's halves are in two loops, so there a rerun cannot be merged with its first run.
@@ -128,10 +133,11 @@ class Stages:
     def _pin(self, needed: Iterable[Key]) -> None:
         """Makes whatever reads `needed` wait for all that has been traced so far."""
         keys = [key for key in needed if key in self.held and key not in self._bare]
+        keys = [key for key in keys if key not in self._skipping]
         if not self.plan.is_loose and any(has_buffer(self.held[key]) for key in keys):
             keys = list(dict.fromkeys(keys + self._unpinned))
             self.held.update(zip(keys, self._through_barrier(keys), strict=True))
-            self._unpinned = []
+            self._unpinned, self._skipping = self._skipping, []
 
     def _through_barrier(self, keys: Sequence[Key]) -> list[Any]:
         forms = {key: form for key in keys if (form := self._form(key))}
@@ -205,10 +211,12 @@ class Stages:
                 if buffer in self._unwritten:
                     for row in self._unwritten[buffer]:
                         self._put(row, stacks.with_row(row.stack, array, row.index))
+                elif buffer in self.plan.unsummed:
+                    self._unpinned += [b for b in step.inputs if b not in self._bare]
                 elif buffer in self._bare:
                     self._unpinned += step.inputs  # They tie the next barrier to the last one.
                 elif buffer in self._read_later:
-                    self._unpinned.append(buffer)
+                    (self._skipping if buffer in self._trailing else self._unpinned).append(buffer)
 
     def _step(self, step: Step, filling: Sequence[Value], *, is_alone: bool) -> Sequence[Any]:
         graph = self.plan.schedule.graph

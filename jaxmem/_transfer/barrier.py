@@ -53,6 +53,9 @@ def barrier(tree: Any) -> Any:
     arrays = {id(leaf): leaf for leaf in leaves if _passes(leaf)}
     if not arrays:
         return tree
-    results = _barrier_p.bind(*map(_unspent, arrays.values()))
+    # JAX's own lowering marks an unreduced result as such, and insists on that mark.
+    is_summed = not any(jax.typeof(array).sharding.spec.unreduced for array in arrays.values())
+    primitive = _barrier_p if is_summed else jax.lax.optimization_barrier_p
+    results = primitive.bind(*map(_unspent, arrays.values()))
     passed = dict(zip(arrays, map(_unspent, results), strict=True))
     return jax.tree.unflatten(structure, [passed.get(id(leaf), leaf) for leaf in leaves])

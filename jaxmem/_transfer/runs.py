@@ -45,7 +45,7 @@ class Runs:
         self._postpones = agreement.is_needed(devices)
         self._lock = threading.Lock()
         self._ends: collections.deque[Any] = collections.deque()
-        self._last_result: Callable[[], Any] = lambda: None
+        self._last_result: Callable[[], Any] | None = lambda: None
         self._failed = False
 
     def launch(self, run: Callable[[], Any]) -> Any:
@@ -71,7 +71,10 @@ class Runs:
             arrays = (leaf for leaf in jax.tree.leaves(results) if isinstance(leaf, jax.Array))
             if (first := next(arrays, None)) is not None:
                 self._ends.append(_end_of(first))
-                self._last_result = weakref.ref(first)
+                try:
+                    self._last_result = weakref.ref(first)
+                except TypeError:  # An unreduced array takes none, so the next call always waits.
+                    self._last_result = None
             # On a GPU a failed step's copies may be writing to memory that XLA has freed.
             if error := self._collect(wait=self._postpones):
                 raise _failed_copy(error)
@@ -84,6 +87,8 @@ class Runs:
 
     def _has_ended(self) -> bool:
         """The caller can see a run fail a moment before its end is ready."""
+        if self._last_result is None:
+            return True
         result = self._last_result()
         return bool(self._ends) and result is not None and streams.is_ready(result)
 

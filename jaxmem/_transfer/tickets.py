@@ -115,7 +115,7 @@ def route_for(avals: Sequence[Any]) -> Route:
 def holding_back(route: Route, cotangents: Sequence[Any]) -> Iterator[None]:
     """Where barriers do not last, makes the fetches wait for a cotangent by reading it."""
     arrays = [c for c in cotangents if c.size and c.dtype != jax.dtypes.float0]
-    is_whole = all(not any(jax.typeof(array).sharding.spec) for array in arrays[:1])
+    is_whole = all(not any(jax.typeof(array).sharding.spec.partitions) for array in arrays[:1])
     if not (isinstance(route, TicketRoute) and _compat.barrier_options(jax.default_backend())):
         yield
         return
