@@ -75,10 +75,8 @@ class Stages:
             for call in copy.calls.items():
                 self._calls[call].append(copy)
         is_bare = is_stacked and setting.route.stacks_bare
-        self._bare: set[Key] = {
-            *plan.schedule.graph.melted,
-            *plan.unsummed,
-        }  # They pass no barrier.
+        # What passes no barrier.
+        self._bare: set[Key] = {*plan.schedule.graph.melted, *plan.unsummed}
         self._bare.update(copy for copy in plan.offload.copies if copy.crosses and is_bare)
         self._bare.update(overwrites.of_matmuls(plan) if setting.spares_overwritten else ())
         # A scan's halves are in two loops, so there a rerun cannot be merged with its first run.
@@ -211,7 +209,7 @@ class Stages:
                 if buffer in self._unwritten:
                     for row in self._unwritten[buffer]:
                         self._put(row, stacks.with_row(row.stack, array, row.index))
-                elif buffer in self.plan.unsummed:
+                elif buffer in self.plan.unsummed:  # As below, but no other partial sum may pass.
                     self._unpinned += [b for b in step.inputs if b not in self._bare]
                 elif buffer in self._bare:
                     self._unpinned += step.inputs  # They tie the next barrier to the last one.
