@@ -1,5 +1,9 @@
 """What a plan does to the collectives that XLA adds to a sharded step."""
 
+import dataclasses
+import functools
+import json
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,6 +15,7 @@ from benchmarks import hlo
 from benchmarks.h100 import h100s
 from benchmarks.measure import hand_jit, matmul_flops
 from benchmarks.sharded import LAYOUTS, Stack
+from jaxmem._fit.problem import Problem
 from tests.fit.test_stored_plans import FIXTURES
 from tests.support import assert_close, normal, peak, temporaries
 
@@ -64,6 +69,21 @@ def test_a_plan_has_the_gathers_that_it_was_stored_with(edition, constraints):
     assert matmul_flops(fitted, *args) == 4 * plan._details.flops[1]
     assert fitted.lower(*args).as_text().count("sdy.sharding_constraint") == constraints
     assert_close(fitted(*args), jax.jit(gathering)(*args))
+
+
+@pytest.mark.parametrize("edition", [19, 20])
+def test_a_near_miss_is_tried_by_each_edition_that_the_last_release_tried(edition, monkeypatch):
+    compile_plan = Problem.compile
+
+    def with_one_lucky_heap(problem, plan, route, used):
+        step = compile_plan(problem, plan, route, used)
+        memory = step.memory._replace(temporaries=2**20 - (used == edition))
+        return dataclasses.replace(step, memory=memory)
+
+    monkeypatch.setattr(Problem, "compile", with_one_lucky_heap)
+    fit, args = functools.partial(jaxmem.fit, gathering, offload=False), gathering_inputs()
+    budget = fit("min").plan(*args).peak_bytes - 1
+    assert json.loads(fit(budget).plan(*args)._details.decisions)["program"] == edition
 
 
 def test_the_matmuls_that_need_no_all_reduce_are_rerun_first():
