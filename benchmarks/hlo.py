@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 _COLLECTIVE = re.compile(r"all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute")
-_MATMUL = re.compile(r"__triton_\w*gemm|__cublas")
+MATMUL = re.compile(r"__triton_\w*gemm|__cublas")
 
 
 class Instruction(NamedTuple):
@@ -62,7 +62,7 @@ def traffic(step: Any, *args: Any) -> Traffic:
             by_kind[kind[0]] += whole * each.trips
             started[each.name] = whole * each.trips
             exposed += 0 if is_start else started.pop(each.name)
-        elif _MATMUL.search(each.rest):
+        elif MATMUL.search(each.rest):
             started.clear()
     return Traffic(by_kind, exposed)
 

@@ -51,31 +51,33 @@ class GraphPlan:
     @functools.cached_property
     def late(self) -> list[slices.Slice]:
         """Its own reads from its scan's stacks. The loop makes the others."""
-        copied = {copy.buffer for copy in self.offload.copies}
-        saved = slices.of_saved(self.schedule, frozenset(self.timeline.saved.keys() - copied))
-        return [*slices.of_inputs(self.schedule), *saved] if self._pins_weights else saved
+        saved = slices.of_saved(self.schedule, frozenset(self.timeline.saved.keys() - self._copied))
+        return [*slices.of_inputs(self.schedule), *saved] if self._has_all_barriers else saved
 
     @functools.cached_property
     def early(self) -> set[int]:
         """The outputs that it writes to its scan's stacks itself."""
-        return slices.of_outputs(self.schedule) if self._pins_weights else set()
+        return slices.of_outputs(self.schedule) if self._has_all_barriers else set()
 
     @functools.cached_property
     def unsummed(self) -> set[int]:
         """The buffers of `Graph.unsummed`, but for those that are saved or copied."""
         partial = self.schedule.graph.unsummed
         found = {b for b, value in enumerate(self.schedule.origin) if value in partial}
-        return found - self.timeline.saved.keys() - {copy.buffer for copy in self.offload.copies}
+        return found - self.timeline.saved.keys() - self._copied
 
-    @property
+    @functools.cached_property
     def trailing(self) -> frozenset[int]:
         """The buffers that skip a barrier. With all the barriers, memory comes before overlap."""
-        trailing = self.schedule.graph.trailing if self.is_joined else frozenset()
-        return trailing - {copy.buffer for copy in self.offload.copies}
+        return self.schedule.graph.trailing - self._copied if self.is_joined else frozenset()
 
     @property
-    def _pins_weights(self) -> bool:
-        """In sections, they pass no barrier, so that their gathers can start early."""
+    def _copied(self) -> set[int]:
+        return {copy.buffer for copy in self.offload.copies}
+
+    @property
+    def _has_all_barriers(self) -> bool:
+        """In sections, a scan's weights pass none, so that their gathers can start early."""
         return not (self.is_joined or self.is_loose)
 
     @functools.cached_property
@@ -100,7 +102,7 @@ class GraphPlan:
         """The estimated time of one run."""
         barriers = 0 if self.is_loose else len(self.schedule.stages) - 1  # Each splits a kernel.
         seconds = float(self.timeline.clock[-1]) + self.offload.seconds + self.stacking_seconds
-        seconds += 0 if self.is_joined or self.is_loose else self.schedule.graph.overlap_seconds
+        seconds += self.schedule.graph.overlap_seconds if self._has_all_barriers else 0
         return seconds + barriers * self.schedule.graph.launch_seconds
 
     @property

@@ -40,8 +40,8 @@ def applies(node: Node) -> bool:
 
 def _is_whole(value: Value) -> bool:
     """Merging the groups with a sharded axis would move data between the devices."""
-    spec = value.aval.sharding.spec
-    return value.shape == value.aval.shape and not (any(spec) or spec.unreduced or spec.reduced)
+    is_split = value.shape != value.aval.shape or any(value.aval.sharding.spec.partitions)
+    return not (is_split or value.has_pending_sum)
 
 
 def run(node: Node, operands: Sequence[Any]) -> list[Any]:

@@ -68,7 +68,6 @@ class Stages:
         self._unwritten: dict[int, list[stacks.Row]] = collections.defaultdict(list)
         self._unpinned: list[Key] = []  # Made since the last barrier.
         self._skipping: list[Key] = []  # The same, but they pass the barrier after the next.
-        self._trailing = plan.trailing
         self._read_later = _read_in_other_sections(plan)
         self._calls: dict[tuple[str, int], list[Copy]] = collections.defaultdict(list)
         for copy in plan.offload.copies:
@@ -214,7 +213,8 @@ class Stages:
                 elif buffer in self._bare:
                     self._unpinned += step.inputs  # They tie the next barrier to the last one.
                 elif buffer in self._read_later:
-                    (self._skipping if buffer in self._trailing else self._unpinned).append(buffer)
+                    waiting = self._skipping if buffer in self.plan.trailing else self._unpinned
+                    waiting.append(buffer)
 
     def _step(self, step: Step, filling: Sequence[Value], *, is_alone: bool) -> Sequence[Any]:
         graph = self.plan.schedule.graph

@@ -13,6 +13,7 @@ from jax.ad_checkpoint import checkpoint_name
 import jaxmem
 from benchmarks import measure
 from benchmarks.h100 import on_h100
+from benchmarks.hlo import MATMUL
 from benchmarks.models import GPT, GRU, gradient
 from jaxmem import policies
 from jaxmem._rewrite import audit
@@ -31,7 +32,7 @@ def copies(hlo):
     for computation in hlo.split("\n\n"):
         starts, matmuls = {}, 0
         for name, rest in re.findall(r"^\s*(?:ROOT )?%(\S+) = (.*)$", computation, re.MULTILINE):
-            matmuls += bool(re.search(r"__triton_\w*gemm|__cublas", rest))
+            matmuls += bool(MATMUL.search(rest))
             if call := re.search(r'custom-call\(%([\w.-]+).*"jaxmem_(store|fetch)_(\w+)"', rest):
                 operand, kind, end = call.groups()
                 if end == "start":
