@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from jaxmem._errors import BudgetError
-from jaxmem._fit import cache, rates, stored
+from jaxmem._fit import cache, rates, stored, tiling
 from jaxmem._fit.problem import Executable, Problem
 from jaxmem._fit.request import Request
 from jaxmem._fit.runner import Runner
@@ -103,7 +103,9 @@ class Planned:
     def solve(self, solver: Solver, budget: int | None) -> Outcome:
         """The best that `solver` finds, which may be over `budget`."""
         is_min = budget is None and self.request.budget == "min"
-        executable = solver.leanest() if is_min else solver.within(budget or UNLIMITED)
+        executable = (
+            tiling.leanest(solver) if is_min else tiling.within(solver, budget or UNLIMITED)
+        )
         shown = executable.memory.peak if is_min else budget
 
         def describe() -> Plan:

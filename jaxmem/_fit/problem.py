@@ -159,7 +159,7 @@ class Problem:
         """The program, with no more shardings than its types give."""
         if (
             (edition < editions.KERNELS and loops.has_kernels(self.structure()))
-            or (edition < editions.MASKS and loops.has_masks(self.structure()))
+            or (edition < editions.MAPPED_MASKS and loops.has_masks(self.structure()))
             or (edition < editions.PARTNERS and loops.has_three_joinable(self._jaxpr))
         ):
             pass  # The latest program cannot show what else differs in this edition's.
@@ -212,12 +212,20 @@ class Problem:
         return len(self.devices) == 1 or shardings.is_placed(value)
 
     def graph(
-        self, rates: costs.Rates, rules: Sequence[Rule], edition: int, program_edition: int
+        self,
+        rates: costs.Rates,
+        rules: Sequence[Rule],
+        edition: int,
+        program_edition: int,
+        *,
+        is_tiled: bool = False,
     ) -> Graph:
         program, platform = self.program(program_edition), self.devices[0].platform
         donated = [info.donated for info in jax.tree.leaves(self.traced.args_info)]
         actions = {v: rule.action for v, rule in selection.select(program, rules).items()}
-        lowering = Lowering(rates, self._is_placed, actions, platform, edition, program_edition)
+        lowering = Lowering(
+            rates, self._is_placed, actions, platform, edition, program_edition, is_tiled
+        )
         return lowering.step(program, donated)
 
     @property

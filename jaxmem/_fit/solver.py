@@ -40,6 +40,10 @@ _LEANEST_COPIES = 1.1
 """One between them. At the floor, copies fill every stage to the brim, which leaves most holes."""
 
 
+def _no_rival() -> float:
+    return math.inf
+
+
 def _is_well_ahead(plan: GraphPlan, found: Executable | None) -> bool:
     return plan.seconds < _WELL_AHEAD * (found.plan.seconds if found and found.plan else math.inf)
 
@@ -53,6 +57,7 @@ class Solver:
     edition: int = editions.LATEST
     program_edition: int = editions.LATEST
     """Apart from `edition`, since a new plan may go by the first edition's estimate."""
+    is_tiled: bool = False
     say: Callable[[str], None] = lambda text: None
 
     def __post_init__(self) -> None:
@@ -75,8 +80,20 @@ class Solver:
     def graph(self) -> Graph:
         return self._graph_by(self.edition)
 
-    def _graph_by(self, edition: int) -> Graph:
-        return self.problem.graph(self.rates, self.request.rules, edition, self.program_edition)
+    def _graph_by(self, edition: int, rules: tuple[Rule, ...] | None = None) -> Graph:
+        rules = self.request.rules if rules is None else rules
+        return self.problem.graph(
+            self.rates, rules, edition, self.program_edition, is_tiled=self.is_tiled
+        )
+
+    def needs_no_plan(self, budget: int) -> bool:
+        plain = self.problem.plain
+        return bool(plain and plain.memory.peak <= budget and not self.request.rules)
+
+    def _room(self, budget: int) -> int:
+        """For the temporaries."""
+        plain = self.problem.plain
+        return budget - (plain.memory.fixed if plain else self._fixed_estimate())
 
     @property
     def _host_room(self) -> float:
@@ -171,15 +188,30 @@ class Solver:
             self._compiled[plan] = found
         return self._compiled[plan]
 
+    def _first_target(self, budget: int) -> int:
+        room = self._room(budget)
+        target = int(room * _FIRST_TARGET)
+        return room if room >= 0 and self._best(target, self.search).peak > target else target
+
+    def first_seconds(self, budget: int) -> float:
+        """Of the plan that would be compiled first. Infinite if none is estimated to fit."""
+        target = self._first_target(budget)
+        plan = self._best(target, self.search) if target >= 0 else None
+        return plan.seconds if plan and plan.peak <= target else math.inf
+
+    @property
+    def rough_floor(self) -> int:
+        return self._lean.best(0, thorough=False).peak
+
+    def briefly(self, budget: int, rival: Callable[[], float] = _no_rival) -> Executable | None:
+        """As `within`, but with no last resorts. After a miss, it stops at a `rival`'s seconds."""
+        return self._corrected(self.search, budget, self._first_target(budget), rival=rival)
+
     def within(self, budget: int) -> Executable:
         """The fastest step found inside `budget`, or else the leanest."""
-        plain = self.problem.plain
-        if plain and plain.memory.peak <= budget and not self.request.rules:
+        if (plain := self.problem.plain) and self.needs_no_plan(budget):
             return plain
-        room = budget - (plain.memory.fixed if plain else self._fixed_estimate())
-        target = int(room * _FIRST_TARGET)
-        if room >= 0 and self._best(target, self.search).peak > target:
-            target = room
+        room, target = self._room(budget), self._first_target(budget)
         found = self._corrected(self.search, budget, target)
         if self._may_need_barriers(budget, found):
             found = self._corrected(self._pinned, budget, target, found)
@@ -228,7 +260,12 @@ class Solver:
         return found
 
     def _corrected(
-        self, search: Search, budget: int, target: int, best: Executable | None = None
+        self,
+        search: Search,
+        budget: int,
+        target: int,
+        best: Executable | None = None,
+        rival: Callable[[], float] = _no_rival,
     ) -> Executable | None:
         """Moves the estimate's target by what each compile shows. `best` is known to fit."""
         # The estimates that were seen to.
@@ -238,6 +275,8 @@ class Solver:
             if plan.peak > target or plan.peak <= fits:
                 break
             if best and best.plan and plan.seconds > (1 - _WORTH_A_COMPILE) * best.plan.seconds:
+                break
+            if not best and math.isfinite(fails) and plan.seconds > rival():
                 break
             found = self.compile(plan)
             spare = budget - found.memory.peak if found else -plan.peak // 10
@@ -327,7 +366,7 @@ class Solver:
         """The rules without any one of which the leanest plan would be leaner."""
 
         def floor(rules: tuple[Rule, ...]) -> int:
-            graph = self.problem.graph(self.rates, rules, self.edition, self.program_edition)
+            graph = self._graph_by(self.edition, rules)
             return self._search(graph, offload=self.request.offload).best(0, thorough=False).peak
 
         rules = self.request.rules

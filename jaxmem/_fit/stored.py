@@ -45,6 +45,7 @@ def attach(plan: Plan, solver: Solver, executable: Executable) -> Plan:
             "rates": solver.rates.to_json(),
             "engine": solver.prefers_engine,
             "program": solver.program_edition,
+            "tiled": executable.plan.schedule.graph.is_tiled,
             "placement": problem.placement(solver.program),
             "step": decisions.encode(executable.plan),
         }
@@ -88,7 +89,8 @@ def rebuild(plan: Plan, problem: Problem, request: Request) -> tuple[Executable,
             edition, program = _edition(data, "edition"), _edition(data, "program")
             problem.assume(data["placement"], program)
             rates = Rates.from_json(data["rates"])
-            solver = Solver(problem, request, rates, bool(data["engine"]), edition, program)
+            prefers_engine, is_tiled = bool(data["engine"]), bool(data.get("tiled"))
+            solver = Solver(problem, request, rates, prefers_engine, edition, program, is_tiled)
             found = decisions.decode(solver.search, data["step"])
         except DAMAGE as error:
             raise ValueError(

@@ -47,6 +47,12 @@ def thresholds(program: Program) -> set[Value]:
     return {node.outputs[0] for node, test in _tests(program) if _is_threshold(node, test)}
 
 
+def may_tie(node: Node) -> bool:
+    """Whether it compares two arrays of floats, and not one with a constant."""
+    is_test = node.name in _EQUALITIES | _ORDERS and primitives.is_float(node.inputs[0])
+    return is_test and all(side.constant is None for side in _sides(node))
+
+
 def _is_threshold(node: Node, test: _Test) -> bool:
     """A test that first runs in a later pass, as a `custom_vjp` can have it, needs its chain."""
     chain = _chain(test) if node.name in _ORDERS else None

@@ -61,7 +61,7 @@ class Flattener:
         unrolls: bool = False,
         merges_conds: bool = False,
         repeats_kernels: bool = True,
-        narrows_masks: bool = False,
+        mask_reach: int = 0,
         unmerged: Container[str] = (),
         marks_carries: bool = False,
     ) -> None:
@@ -70,7 +70,7 @@ class Flattener:
         """
         self.nodes: list[Node] = []
         self._unrolls, self._merges_conds = unrolls, merges_conds
-        self._repeats_kernels, self._narrows_masks = repeats_kernels, narrows_masks
+        self._repeats_kernels, self._mask_reach = repeats_kernels, mask_reach
         self._unmerged, self._marks_carries = unmerged, marks_carries
         self._conds: dict[Value, list[Node]] = {}  # By their index.
         self._rows: dict[Value, list[Value]] = {}  # Of what the unrolled scans have stacked.
@@ -105,14 +105,14 @@ class Flattener:
         if name == "scan" and self._unrolls:
             return self._unroll(eqn, inputs, context)
         if name == "scan":
-            eqn, inputs = invariants.sink(eqn, inputs, passes_unit_axes=self._narrows_masks)
+            eqn, inputs = invariants.sink(eqn, inputs, passes_unit_axes=self._mask_reach > 0)
         if name == "jit":
             inputs = self._constrain(inputs, eqn.params["in_shardings"], context)
             results = self.inline(eqn.params["jaxpr"], inputs, context)
             return self._constrain(results, eqn.params["out_shardings"], context)
         if name in _CALLS:
             return self.inline(eqn.params[_CALLS[name]], inputs, context)
-        if self._narrows_masks and (narrow := masks.narrowed(eqn, inputs)):
+        if self._mask_reach and (narrow := masks.narrowed(eqn, inputs, self._mask_reach)):
             with source_info_util.user_context(eqn.source_info.traceback), eqn.ctx.manager:
                 return [self._apply(*narrow, context)]
         if name == "jaxmem_in_host_memory":  # Its operand is there already, whatever its type.

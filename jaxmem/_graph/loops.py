@@ -25,7 +25,7 @@ def build(jaxpr: Any, edition: int = editions.LATEST) -> Program:
         joins_conds=is_recent,
         hands_over=is_recent,
         repeats_kernels=edition >= editions.KERNELS,
-        narrows_masks=edition >= editions.MASKS,
+        mask_reach=masks.reach(edition),
         gradients_first=edition >= editions.PARTNERS,
         parts_pullbacks=edition >= editions.PULLBACKS,
     )
@@ -47,7 +47,7 @@ def has_kernels(program: Program) -> bool:
 
 
 def has_masks(program: Program) -> bool:
-    """Whether it may have one that the editions before `MASKS` broadcast any earlier."""
+    """Whether it may have one that an edition before `MAPPED_MASKS` broadcasts any earlier."""
     nodes = [node for part in program.walk() for node in part.nodes]
     spread = {node for node in nodes if node.name == "broadcast_in_dim"}
     is_twice_spread = any(node.inputs[0].node in spread for node in spread)
@@ -80,7 +80,7 @@ class _Builder:
     joins_conds: bool
     hands_over: bool
     repeats_kernels: bool = True
-    narrows_masks: bool = False
+    mask_reach: int = 0
     gradients_first: bool = True
     parts_pullbacks: bool = False
 
@@ -91,7 +91,7 @@ class _Builder:
             marks_carries=self.parts_pullbacks,
             merges_conds=self.joins_conds,
             repeats_kernels=self.repeats_kernels,
-            narrows_masks=self.narrows_masks,
+            mask_reach=self.mask_reach,
         )
 
     def body(self, jaxpr: Any, context: Context) -> Program:

@@ -26,13 +26,15 @@ from jaxmem._graph import (
     scatters,
     slow_ops,
     splits,
+    tiles,
 )
 from jaxmem._graph.bodies import Role, passed_in, roles
 from jaxmem._graph.collectives import Collectives
 from jaxmem._graph.kernels import Kernel, Kernels
 from jaxmem._graph.program import Joined, Joint, Node, Program, Value
 from jaxmem._graph.reruns import Reruns
-from jaxmem._planner import editions
+from jaxmem._graph.tiles import Tiled
+from jaxmem._planner import editions, schedule, timeline
 from jaxmem._planner.graph import Form, Graph, Kind, Nest, Op, Pair
 from jaxmem._rules import Action
 
@@ -50,6 +52,7 @@ class Lowering:
     platform: str = ""
     edition: int = editions.LATEST
     program_edition: int = editions.LATEST
+    is_tiled: bool = False
 
     def step(self, program: Program, donated: Sequence[bool]) -> Graph:
         phase = self._phases(program)
@@ -123,6 +126,8 @@ class Lowering:
             program, phase = aliases.rename(program, phase, outer.renamed)
         if self.platform == "gpu" and self.program_edition >= editions.NOISE:
             program, phase = aliases.rename(program, phase, noise.renamed)
+        if self.is_tiled:
+            program, phase = tiles.fold(program, phase, self.platform, self._is_barred)
         knows_splits = self.program_edition >= editions.SPLITS
         if knows_splits:
             program, phase = splits.expand(program, phase)
@@ -198,7 +203,9 @@ class Lowering:
                     source=kernel,
                 )
             )
-            if node.joint and node is node.joint.forward:
+            if isinstance(node, Tiled):
+                ops[-1] = self._priced(ops[-1], node)
+            elif node.joint and node is node.joint.forward:
                 pairs.append(self._pair(node.joint, op_of, numbers))
             elif node.bodies:
                 trips = node.eqn.params.get("length", _WHILE_TRIPS if node.name == "while" else 1)
@@ -245,10 +252,35 @@ class Lowering:
             finishes_functions=self.program_edition >= editions.LAST_STEPS,
             wide_floats=frozenset(number[v] for v in values if fuses_norms and _is_wide_float(v)),
             fuses_norms=fuses_norms,
+            has_tiles=any(isinstance(node, Tiled) for node in program.nodes),
             edition=self.edition,
             values=values,
         )
         return demands.impose(graph, self.actions)
+
+    def _is_barred(self, value: Value) -> bool:
+        """Whether it has to be made whole."""
+        return self.actions.get(value) in (Action.KEEP, Action.OFFLOAD) or not self.is_placed(value)
+
+    def _priced(self, op: Op, tiled: Tiled) -> Op:
+        """A tile takes its share of what the whole would, and is copied in and out."""
+        plain = dataclasses.replace(self, actions={}, is_tiled=False)
+        whole = tiled.whole
+        phase = {node: int(node not in tiled.again) for node in whole.nodes}
+        graph = plain._graph(whole, phase, resident=(), lasting=whole.inputs)
+        reruns = {at for at, inner in enumerate(graph.ops) if not inner.phase}
+        measured = timeline.measure(schedule.build(graph, reruns))
+        ends = [value for value in (*whole.inputs, *whole.outputs) if value in tiled.axis]
+        starts = (tiled.count - 1) * len(measured.spans.keys() - graph.inputs)
+        seconds = float(measured.clock[-1]) + starts * self.rates.op_seconds
+        seconds += 2 * sum(value.nbytes for value in ends) / self.rates.memory_bytes
+        return dataclasses.replace(
+            op,
+            seconds=seconds,
+            least_seconds=seconds,
+            flops=sum(inner.flops for inner in graph.ops),
+            workspace=op.workspace + int(measured.nbytes.max()) // tiled.count,
+        )
 
     def _settled(self, kernels: Kernels, phase: Mapping[Node, int]) -> set[int]:
         """The ops that have just one rerun if they follow a rounding or are compared."""

@@ -13,9 +13,16 @@ import jax
 from jax.extend import core
 
 from jaxmem._graph.program import Value
+from jaxmem._planner import editions
 
 _LOGIC = frozenset({"and", "or", "xor", "not"})
 _LARGE = 2**16
+_DEEPEST = 8
+
+
+def reach(edition: int) -> int:
+    """The `broadcasts` of that edition. With none, masks stay as they were written."""
+    return _DEEPEST if edition >= editions.MAPPED_MASKS else int(edition >= editions.MASKS)
 
 
 def combines(eqn: core.JaxprEqn) -> bool:
@@ -23,12 +30,15 @@ def combines(eqn: core.JaxprEqn) -> bool:
 
 
 def narrowed(
-    eqn: core.JaxprEqn, inputs: Sequence[Value]
+    eqn: core.JaxprEqn, inputs: Sequence[Value], broadcasts: int
 ) -> tuple[Callable[..., Any], list[Value]] | None:
-    """What gives the same result with the broadcast last, and its operands."""
+    """What gives the same result with the broadcast last, and its operands.
+
+    It looks back through so many `broadcasts` in a row, as `vmap` adds one.
+    """
     if not combines(eqn) or (aval := _result(eqn)).size < _LARGE:
         return None
-    sources, axes = zip(*map(_source, inputs), strict=True)
+    sources, axes = zip(*(_source(value, broadcasts) for value in inputs), strict=True)
     shape = [1] * aval.ndim
     for source, own in zip(sources, axes, strict=True):
         for axis, extent in zip(own, source.aval.shape, strict=True):
@@ -42,10 +52,11 @@ def _result(eqn: core.JaxprEqn) -> Any:
     return eqn.outvars[0].aval
 
 
-def _source(value: Value) -> tuple[Value, Sequence[int]]:
+def _source(value: Value, broadcasts: int) -> tuple[Value, Sequence[int]]:
     """What it is broadcast from, and where the axes of that go."""
-    if value.node and value.node.name == "broadcast_in_dim":
-        return value.node.inputs[0], value.node.eqn.params["broadcast_dimensions"]
+    if broadcasts and value.node and value.node.name == "broadcast_in_dim":
+        source, axes = _source(value.node.inputs[0], broadcasts - 1)
+        return source, [value.node.eqn.params["broadcast_dimensions"][axis] for axis in axes]
     return value, range(value.aval.ndim)
 
 

@@ -111,10 +111,14 @@ PULLBACKS = 20
 """Each call of a pullback is a phase, and scans are unrolled. It goes by the program's edition."""
 COLLECTIVES = 21
 """`_graph/collectives.py`. It goes by the edition of the program."""
+TILES = 22
+"""`_graph/tiles.py`, where the plan says so. It goes by the edition of the program."""
+MAPPED_MASKS = 22
+"""`_graph/masks.py` looks through several broadcasts. It goes by the edition of the program."""
 
-FIRST, LATEST = 1, 21
+FIRST, LATEST = 1, 22
 
 
 def retried(devices: int) -> tuple[int, ...]:
     """Those by which the last release may have held a budget that the latest narrowly misses."""
-    return (20, 19) if devices > 1 else (19,)  # On one device, 20 and 21 are the same.
+    return (21, 20, 19) if devices > 1 else (21, 19)  # On one device, 20 and 21 are the same.

@@ -179,6 +179,8 @@ class Graph:
     fuses_norms: bool = False
     """Whether a norm's wide steps are kept out of memory: its gradient is parted only where it is
     narrow, and its input waits in the place of its copy in float32."""
+    has_tiles: bool = False
+    """Whether one of its own ops runs a tile at a time."""
     edition: int = editions.LATEST
     values: Sequence[Any] = dataclasses.field(default=(), compare=False)
     """What each value stands for. The planner does not look at it."""
@@ -191,6 +193,12 @@ class Graph:
     def has_row_statistics(self) -> bool:
         bodies = (body for loop in self.pairs + self.nests for body in loop.bodies)
         return bool(self.row_bytes) or any(body.has_row_statistics for body in bodies)
+
+    @property
+    def is_tiled(self) -> bool:
+        """Whether it has tiles, at any depth."""
+        bodies = (body for loop in self.pairs + self.nests for body in loop.bodies)
+        return self.has_tiles or any(body.is_tiled for body in bodies)
 
     @property
     def has_scans(self) -> bool:

@@ -65,13 +65,14 @@ def _entries(
         recomputed = max(wanted[value] * runs - kept - offloaded, 0)
         yield Entry(value, span, kept, recomputed, offloaded, choices.get(value))
 
-    for nest in graph.nests:
-        old, new = before.inner.get(nest.op), after.inner.get(nest.op)
+    # The two graphs have the same loops, though tiles give their ops other numbers.
+    for was_nest, nest in zip(before.schedule.graph.nests, graph.nests, strict=True):
+        old, new = before.inner.get(was_nest.op), after.inner.get(nest.op)
         if isinstance(old, NestPlan) and isinstance(new, NestPlan):
             branch = max(range(len(old.bodies)), key=[b.peak for b in old.bodies].__getitem__)
             yield from _entries(old.bodies[branch], new.bodies[branch], runs, waiting, span)
-    for pair in graph.pairs:
-        old, new = before.inner.get(pair.forward), after.inner.get(pair.forward)
+    for was_pair, pair in zip(before.schedule.graph.pairs, graph.pairs, strict=True):
+        old, new = before.inner.get(was_pair.forward), after.inner.get(pair.forward)
         if isinstance(old, PairPlan) and isinstance(new, PairPlan) and pair.is_choice:
             both = zip(old.ranges, new.ranges, strict=True)
             was, now = max(both, key=lambda parts: parts[0].body.offload.kept_bytes)

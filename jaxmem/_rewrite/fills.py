@@ -13,6 +13,7 @@ import numpy as np
 from jaxmem._graph import primitives, purity
 from jaxmem._graph.bodies import Role, roles
 from jaxmem._graph.program import Node, Value
+from jaxmem._graph.tiles import Tiled
 from jaxmem._planner import editions
 from jaxmem._planner.graph import Graph, Kind, Step
 
@@ -46,6 +47,8 @@ def by_step(graph: Graph, stage: Sequence[Step]) -> list[list[Value]]:
     ]
     last = kernels[-1][0]
     found[-1] += _laid_out(last)
+    if isinstance(last, Tiled):
+        found[-1].append(ZERO)
     if graph.on_cpu and last.name == "scan":
         is_recent = graph.edition >= editions.LONE_STACKS
         if last.joint or (is_recent and _stacks_much(last)):

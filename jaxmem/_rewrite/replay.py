@@ -23,6 +23,11 @@ def as_written(node: Node) -> Iterator[None]:
         yield
 
 
+def as_a_rerun(is_one: bool) -> contextlib.AbstractContextManager[Any]:
+    """JAX's own name for it, by which profiles and an outer `fit` know a rerun."""
+    return jax.named_scope("rematted_computation") if is_one else contextlib.nullcontext()
+
+
 def bind(node: Node, operands: Sequence[Any]) -> list[Any]:
     primitive = node.eqn.primitive
     with as_written(node):

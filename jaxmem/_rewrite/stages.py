@@ -1,7 +1,6 @@
 """Traces a schedule: its stages, the copies between them, and the barriers that hold the order."""
 
 import collections
-import contextlib
 import dataclasses
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -10,11 +9,12 @@ from typing import Any
 import jax
 
 from jaxmem._graph.program import Node, Value
+from jaxmem._graph.tiles import Tiled
 from jaxmem._planner.graph import Form, Step
 from jaxmem._planner.offload import Copy
 from jaxmem._planner.plans import GraphPlan, NestPlan, PairPlan
-from jaxmem._rewrite import fills, matrices, overwrites, siblings, stacks
-from jaxmem._rewrite.replay import Scope, bind_if_sound
+from jaxmem._rewrite import fills, matrices, overwrites, siblings, stacks, tiles
+from jaxmem._rewrite.replay import Scope, as_a_rerun, bind_if_sound
 from jaxmem._rewrite.substitutes import Substitute
 from jaxmem._transfer.agreement import Agreement
 from jaxmem._transfer.barrier import barrier, has_buffer
@@ -196,10 +196,7 @@ class Stages:
         # A scan slices a merged result as it stacks it, which costs nothing more.
         alone = () if self._is_apart else siblings.unmerged(self.plan, steps, self._read_later)
         for step, these in zip(steps, own_fills, strict=True):
-            # JAX's own name for it, by which profiles and an outer `fit` know a rerun.
-            with (
-                jax.named_scope("rematted_computation") if step.again else contextlib.nullcontext()
-            ):
+            with as_a_rerun(step.again):
                 arrays = self._step(step, these, is_alone=step in alone)
             for buffer, array in zip(step.outputs, arrays, strict=True):
                 self.held[buffer] = array
@@ -233,7 +230,9 @@ class Stages:
             return self.setting.run_inner(node, inner, scope, setting, bundle in self._read_later)
         for node in op.source.nodes:
             operands = scope.read(node.inputs)
-            if self.setting.substitute and (run := self.setting.substitute(node)):
+            if isinstance(node, Tiled):
+                results: Sequence[Any] = tiles.run(node, operands, scope.get(fills.ZERO))
+            elif self.setting.substitute and (run := self.setting.substitute(node)):
                 results = run(node, operands)
             else:
                 results = bind_if_sound(node, operands, self.setting.agreement)

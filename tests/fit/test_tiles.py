@@ -1,0 +1,220 @@
+"""Wide arrays between batched matmuls, made a tile at a time."""
+
+import functools
+import math
+import random
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.ad_checkpoint import checkpoint_name
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jaxmem
+from benchmarks import measure
+from jaxmem import policies
+from tests import sharded
+from tests.fit.test_attention import softmaxes, softmaxes_inputs
+from tests.fit.test_stored_plans import FIXTURES
+from tests.support import assert_close, normal, scanned, temporaries, unrolled
+
+BATCH, HEADS, LENGTH, WIDTH = 4, 4, 64, 16
+SCORES = BATCH, HEADS, LENGTH, LENGTH
+
+
+@pytest.fixture
+def small_tiles(monkeypatch):
+    monkeypatch.setattr("jaxmem._graph.tiles.least_bytes", lambda platform: 2**12)
+
+
+def attention(x, w, change=jax.nn.softmax):
+    q = (x @ w).reshape(*x.shape[:2], HEADS, -1)
+    shares = change(jnp.einsum("bqhd,bkhd->bhqk", q, jnp.sin(q)))
+    return x + jnp.einsum("bhqk,bkhd->bqhd", shares, jnp.cos(q)).reshape(x.shape)
+
+
+def grouped(x, w):
+    q = (x @ w).reshape(*x.shape[:2], HEADS, -1)
+    k, mask = q[:, :, ::2], (x[:, None, None, :, 0] > 0) | (jnp.arange(x.shape[1]) < 1)
+    return x + jax.nn.dot_product_attention(q, k, k, mask=mask, is_causal=True).reshape(x.shape)
+
+
+def inputs(batch=BATCH, length=LENGTH):
+    return normal(0, 2, WIDTH, WIDTH) / 4, normal(1, batch, length, WIDTH)
+
+
+def has_whole_scores(fitted, *args, elements=math.prod(SCORES)):
+    shapes = re.findall(r"dot_general.*-> tensor<([\dx]+)x", fitted.lower(*args).as_text())
+    return any(math.prod(map(int, shape.split("x"))) >= elements for shape in shapes)
+
+
+def check(step, *args, is_tiled=True, **options):
+    fitted = jaxmem.fit(step, "min", offload=False, **options)
+    assert has_whole_scores(fitted, *args) != is_tiled
+    assert_close(fitted(*args), jax.jit(step)(*args))
+    return fitted
+
+
+@pytest.mark.parametrize("form", [unrolled, scanned])
+def test_a_step_fits_in_less_than_one_layers_scores(form):
+    step, args = jax.grad(form(grouped)), inputs(batch=8, length=384)
+    fitted, scores = jaxmem.fit(step, "min", offload=False), 8 * HEADS * 384 * 384 * 4
+    assert temporaries(fitted, *args) < scores
+    assert_close(fitted(*args), jax.jit(step)(*args))
+    plan = fitted.plan(*args)
+    assert plan.recomputed_bytes >= 2 * scores
+    flops = [measure.matmul_flops(each, *args) for each in (jax.jit(step), fitted)]
+    assert plan._details.flops == pytest.approx(flops)
+
+
+def test_a_budget_with_room_for_the_scores_keeps_them_whole(small_tiles):
+    step, args = jax.grad(unrolled(attention)), inputs()
+    plain = jax.jit(step)
+    fitted = jaxmem.fit(step, measure.peak_bytes(plain, *args) - 1, offload=False)
+    assert fitted.plan(*args).recomputed_bytes and has_whole_scores(fitted, *args)
+
+
+def dropped(scores):
+    return jnp.where(normal(3, *SCORES) > 0, scores, 0)
+
+
+def by_example(scores):
+    return scores * jax.lax.broadcasted_iota(scores.dtype, scores.shape, 0)
+
+
+@pytest.mark.parametrize(
+    ("change", "is_tiled"),
+    [
+        (dropped, True),
+        (by_example, True),
+        (jax.nn.relu, True),
+        (lambda s: s - s.mean(0), True),
+        (lambda s: s - s.mean(1, keepdims=True), True),
+        (lambda s: jnp.tanh(s.reshape(-1, LENGTH, LENGTH)).reshape(s.shape), True),
+        (lambda s: s - s.mean(0) * s.mean(1, keepdims=True), False),
+        (lambda s: s * s.transpose(1, 0, 2, 3), False),
+        (lambda s: s / s.max(-1, keepdims=True), False),
+        (lambda s: s * jnp.round(s), False),
+        (lambda s: jnp.cumsum(s, -1), False),
+    ],
+)
+def test_tiles_go_along_an_axis_that_no_op_mixes(change, is_tiled, small_tiles):
+    block = functools.partial(attention, change=lambda s: jax.nn.softmax(change(s)))
+    check(jax.grad(unrolled(block)), *inputs(), is_tiled=is_tiled)
+
+
+def test_a_bias_for_each_head_gets_its_gradient_and_sums_leave_the_tiles(small_tiles):
+    def loss(weights, bias, x):
+        sums = []
+
+        def change(scores):
+            sums.append(jax.nn.logsumexp(scores + bias, -1))
+            return jnp.exp(scores + bias - sums[-1][..., None])
+
+        return unrolled(functools.partial(attention, change=change))(weights, x) + sum(sums).std()
+
+    weights, x = inputs()
+    check(jax.grad(loss, (0, 1)), weights, normal(2, *SCORES[1:]), x)
+
+
+def test_scores_that_are_returned_stay_whole(small_tiles):
+    def step(weights, x):
+        seen = []
+        block = functools.partial(attention, change=lambda s: seen.append(s) or jnp.tanh(s))
+        return jax.grad(lambda w: (unrolled(block)(w, x), seen), has_aux=True)(weights)
+
+    check(step, *inputs(), is_tiled=False)
+
+
+def test_scores_that_a_rule_keeps_stay_whole(small_tiles):
+    block = functools.partial(attention, change=lambda s: jnp.tanh(checkpoint_name(s, "scores")))
+    step = jax.grad(unrolled(block))
+    check(step, *inputs())
+    check(step, *inputs(), is_tiled=False, policy=policies.keep(names="scores"))
+
+
+def test_without_recompute_there_are_no_tiles(small_tiles):
+    args = inputs()
+    fitted = jaxmem.fit(jax.grad(unrolled(attention)), "min", recompute=False)
+    assert has_whole_scores(fitted, *args) and not fitted.plan(*args).recomputed_bytes
+
+
+def pulled_back_twice(weights, x):
+    _, pullback = jax.vjp(lambda w: attention(x, w[0]), weights)
+    return pullback(x), pullback(x**2)
+
+
+def penalised(weights, x):
+    return jax.grad(lambda w: jnp.sum(jax.grad(unrolled(attention), 1)(w, x) ** 2))(weights)
+
+
+@pytest.mark.parametrize("step", [pulled_back_twice, penalised])
+def test_several_backward_passes(step, small_tiles):
+    check(step, *inputs())
+
+
+@pytest.mark.parametrize("how", ["auto", "explicit", "manual"])
+def test_tiles_go_along_an_axis_that_is_not_sharded(how, small_tiles):
+    mesh, loss = sharded.data_parallel(scanned(attention), how)
+    args = jax.device_put(inputs(8), (NamedSharding(mesh, P()), NamedSharding(mesh, P("d"))))
+    with jax.set_mesh(mesh):
+        fitted = jaxmem.fit(jax.grad(loss), "min", offload=False)
+        assert_close(fitted(*args), jax.jit(jax.grad(loss))(*args))
+        whole = math.prod(SCORES) * 2 // (4 if how == "manual" else 1)
+        assert not has_whole_scores(fitted, *args, elements=whole)
+        assert not re.search("all-to-all|all-gather", fitted.lower(*args).compile().as_text())
+
+
+def random_change(seed):
+    """A few ops on the scores, each of which may mix an axis or move it."""
+    rng = random.Random(seed)
+
+    def pick():
+        axis, order = rng.randrange(4), [*rng.sample(range(2), 2), *rng.sample(range(2, 4), 2)]
+        shape = [extent if rng.random() < 0.5 else 1 for extent in SCORES]
+        merged = (*SCORES[: axis % 3], -1, *SCORES[axis % 3 + 2 :])
+        return rng.choice(
+            [
+                lambda s: s - s.mean(axis, keepdims=True),
+                lambda s: s.transpose(order),
+                lambda s: s + jnp.sin(s.transpose(order)),
+                lambda s: s * normal(seed, *shape),
+                lambda s: s + jnp.sin(jax.lax.broadcasted_iota(s.dtype, s.shape, axis)),
+                lambda s: jax.nn.softmax(s.reshape(merged), axis - 1).reshape(s.shape),
+                lambda s: jnp.tanh(s.reshape(s.shape[::-1]) * jnp.arange(BATCH)).reshape(s.shape),
+                lambda s: s @ normal(seed, LENGTH, LENGTH) / 8,
+            ]
+        )
+
+    ops = [pick() for _ in range(3)]
+    return lambda scores: functools.reduce(lambda s, op: op(s), ops, scores)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_ops_on_the_scores_give_the_plain_gradient(seed, small_tiles):
+    step = jax.grad(unrolled(functools.partial(attention, change=random_change(seed))))
+    args = inputs()
+    assert_close(jaxmem.fit(step, "min", offload=False)(*args), jax.jit(step)(*args))
+
+
+def test_a_mask_under_vmap_is_combined_before_it_is_broadcast():
+    args = inputs(length=128)
+    fitted = jaxmem.fit(jax.grad(unrolled(grouped)), policy=policies.RECOMPUTE_ALL)
+    masks = re.findall(r"stablehlo.and .*<([\dx]+)xi1>", fitted.lower(*args).as_text())
+    assert max(math.prod(map(int, shape.split("x"))) for shape in masks) < BATCH * HEADS * 128 * 128
+
+
+def long_inputs():
+    return softmaxes_inputs()[0], normal(9, 8, 512, 32)
+
+
+@pytest.mark.parametrize("edition", [21, 22])
+def test_a_plan_has_tiles_if_it_was_stored_with_them(edition):
+    fitted, args = (
+        jaxmem.fit(softmaxes, plan=FIXTURES / f"edition-{edition}-tiles.json"),
+        long_inputs(),
+    )
+    assert has_whole_scores(fitted, *args, elements=8 * 512 * 512) == (edition == 21)
+    assert_close(fitted(*args), jax.jit(softmaxes)(*args))
