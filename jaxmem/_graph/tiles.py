@@ -6,7 +6,7 @@ sum is split, so each element is computed as it was written.
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from itertools import groupby
 from typing import NamedTuple
 
@@ -61,6 +61,8 @@ def fold(
     for region in found:
         is_free = not any(is_barred(node.outputs[0]) for node in region.own)
         if is_free and (cut := _cut(region, least)):
+            if folding.overlaps(region):
+                folding = _Folding(*folding.result())
             folding.add(region, cut)
     return folding.result()
 
@@ -89,25 +91,33 @@ class _Folding:
         self._replaced: dict[int, list[Node]] = {}  # What stands at each of those positions.
         self._spare: set[Node] = set()  # Those that stay only if something else reads them.
 
+    def _passes(self, region: Region) -> Iterator[tuple[list[Node], range]]:
+        """Its nodes in each phase, and the positions from the first of those to the last."""
+        position = self._wiring.position
+        for _, members in groupby(sorted(region.own, key=position.__getitem__), self._phase.get):
+            nodes = list(members)
+            yield nodes, range(position[nodes[0]], position[nodes[-1]] + 1)
+
+    def overlaps(self, region: Region) -> bool:
+        """Whether one of its passes is in a stretch that is replaced, which rules out `add`."""
+        return any(at in self._replaced for _, span in self._passes(region) for at in span)
+
     def add(self, region: Region, cut: _Cut) -> None:
         """Does nothing unless all of the region's passes can be folded."""
-        position, leaving = self._wiring.position, self._leaving(region)
+        leaving = self._leaving(region)
         if any(
             region.is_wide(v) or v.has_pending_sum or not primitives.is_float(v) for v in leaving
         ):
             return
         replaced: dict[int, list[Node]] = {}
-        for _, members in groupby(sorted(region.own, key=position.__getitem__), self._phase.get):
-            nodes = list(members)
+        for nodes, span in self._passes(region):
             tiled = self._tiled(nodes, region, leaving, cut)
-            first, last = position[nodes[0]], position[nodes[-1]]
-            stretch = _around(tiled, self._program.nodes[first : last + 1], region.own)
+            stretch = _around(tiled, self._program.nodes[span.start : span.stop], region.own)
             if stretch is None:
                 return
-            replaced |= {at: stretch if at == last else [] for at in range(first, last + 1)}
-        if self._replaced.keys().isdisjoint(replaced):
-            self._replaced |= replaced
-            self._spare |= region.own | region.borrowed
+            replaced |= {at: stretch if at == span[-1] else [] for at in span}
+        self._replaced |= replaced
+        self._spare |= region.own | region.borrowed
 
     def _leaving(self, region: Region) -> set[Value]:
         """The region's values that others read, perhaps through views."""
@@ -144,7 +154,7 @@ class _Folding:
         last = members[-1]
         eqn = last.eqn.replace(primitive=_tiles_p, params={})
         tiled = Tiled(
-            **vars(last) | {"eqn": eqn, "inputs": inputs, "outputs": results},
+            **vars(dataclasses.replace(last, eqn=eqn, inputs=inputs, outputs=results)),
             whole=Program(inputs, nodes, results),
             again={node for node in nodes if self._phase[node] < self._phase[last]},
             axis=cut.axis,

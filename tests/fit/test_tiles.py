@@ -45,7 +45,7 @@ def inputs(batch=BATCH, length=LENGTH):
     return normal(0, 2, WIDTH, WIDTH) / 4, normal(1, batch, length, WIDTH)
 
 
-def has_whole_scores(fitted, *args, elements=math.prod(SCORES)):
+def has_whole_scores(fitted, *args, elements=BATCH * HEADS * LENGTH**2):
     shapes = re.findall(r"dot_general.*-> tensor<([\dx]+)x", fitted.lower(*args).as_text())
     return any(math.prod(map(int, shape.split("x"))) >= elements for shape in shapes)
 
@@ -113,7 +113,8 @@ def test_a_bias_for_each_head_gets_its_gradient_and_sums_leave_the_tiles(small_t
             sums.append(jax.nn.logsumexp(scores + bias, -1))
             return jnp.exp(scores + bias - sums[-1][..., None])
 
-        return unrolled(functools.partial(attention, change=change))(weights, x) + sum(sums).std()
+        error = unrolled(functools.partial(attention, change=change))(weights, x)
+        return error + sum(jnp.mean(each**2) for each in sums)
 
     weights, x = inputs()
     check(jax.grad(loss, (0, 1)), weights, normal(2, *SCORES[1:]), x)
