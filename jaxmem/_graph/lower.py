@@ -26,6 +26,7 @@ from jaxmem._graph import (
     scatters,
     slow_ops,
     splits,
+    tile_costs,
     tiles,
 )
 from jaxmem._graph.bodies import Role, passed_in, roles
@@ -34,7 +35,7 @@ from jaxmem._graph.kernels import Kernel, Kernels
 from jaxmem._graph.program import Joined, Joint, Node, Program, Value
 from jaxmem._graph.reruns import Reruns
 from jaxmem._graph.tiles import Tiled
-from jaxmem._planner import editions, schedule, timeline
+from jaxmem._planner import editions
 from jaxmem._planner.graph import Form, Graph, Kind, Nest, Op, Pair
 from jaxmem._rules import Action
 
@@ -204,7 +205,7 @@ class Lowering:
                 )
             )
             if isinstance(node, Tiled):
-                ops[-1] = self._priced(ops[-1], node)
+                ops[-1] = tile_costs.priced(ops[-1], node, self._inside_tiles, self.rates)
             elif node.joint and node is node.joint.forward:
                 pairs.append(self._pair(node.joint, op_of, numbers))
             elif node.bodies:
@@ -262,25 +263,9 @@ class Lowering:
         """Whether it has to be made whole."""
         return self.actions.get(value) in (Action.KEEP, Action.OFFLOAD) or not self.is_placed(value)
 
-    def _priced(self, op: Op, tiled: Tiled) -> Op:
-        """A tile takes its share of what the whole would, and is copied in and out."""
+    def _inside_tiles(self, program: Program, phase: dict[Node, int]) -> Graph:
         plain = dataclasses.replace(self, actions={}, is_tiled=False)
-        whole = tiled.whole
-        phase = {node: int(node not in tiled.again) for node in whole.nodes}
-        graph = plain._graph(whole, phase, resident=(), lasting=whole.inputs)
-        reruns = {at for at, inner in enumerate(graph.ops) if not inner.phase}
-        measured = timeline.measure(schedule.build(graph, reruns))
-        ends = [value for value in (*whole.inputs, *whole.outputs) if value in tiled.axis]
-        starts = (tiled.count - 1) * len(measured.spans.keys() - graph.inputs)
-        seconds = float(measured.clock[-1]) + starts * self.rates.op_seconds
-        seconds += 2 * sum(value.nbytes for value in ends) / self.rates.memory_bytes
-        return dataclasses.replace(
-            op,
-            seconds=seconds,
-            least_seconds=seconds,
-            flops=sum(inner.flops for inner in graph.ops),
-            workspace=op.workspace + int(measured.nbytes.max()) // tiled.count,
-        )
+        return plain._graph(program, phase, resident=(), lasting=program.inputs)
 
     def _settled(self, kernels: Kernels, phase: Mapping[Node, int]) -> set[int]:
         """The ops that have just one rerun if they follow a rounding or are compared."""

@@ -16,7 +16,7 @@ from jaxmem import _compat
 class Value:
     aval: Any
     """None for the bundle that passes between two paired loops."""
-    node: "Node | None" = None
+    node: "Node | None" = dataclasses.field(default=None, repr=False)  # Or it shows all before it.
     constant: Any = None
     sharding: Any = None
     """Over the mesh axes that are not manual here, if there are any and it is known."""

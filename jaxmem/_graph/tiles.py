@@ -57,10 +57,11 @@ def fold(
     found = list(regions.find(program, least))
     if not found:
         return program, phase
-    folding = _Folding(program, phase)
+    folding, taken = _Folding(program, phase), set[Node]()
     for region in found:
         is_free = not any(is_barred(node.outputs[0]) for node in region.own)
-        if is_free and (cut := _cut(region, least)):
+        if is_free and taken.isdisjoint(region.own) and (cut := _cut(region, least)):
+            taken |= region.own
             if folding.overlaps(region):
                 folding = _Folding(*folding.result())
             folding.add(region, cut)

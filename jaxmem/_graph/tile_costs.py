@@ -1,0 +1,44 @@
+"""The time and the memory of a `Tiled` op."""
+
+import dataclasses
+from collections.abc import Callable
+
+from jaxmem._graph.costs import Rates
+from jaxmem._graph.program import Node, Program
+from jaxmem._graph.tiles import Tiled
+from jaxmem._planner import schedule, timeline
+from jaxmem._planner.graph import Graph, Op
+
+
+def priced(
+    op: Op, tiled: Tiled, lower: Callable[[Program, dict[Node, int]], Graph], rates: Rates
+) -> Op:
+    """A tile takes its share of what the whole would, and is copied in and out."""
+    graph = lower(*_apart(tiled))
+    reruns = {at for at, inner in enumerate(graph.ops) if not inner.phase}
+    measured = timeline.measure(schedule.build(graph, reruns))
+    ends = [value for value in (*tiled.inputs, *tiled.outputs) if value in tiled.axis]
+    starts = (tiled.count - 1) * len(measured.spans.keys() - graph.inputs)
+    seconds = float(measured.clock[-1]) + starts * rates.op_seconds
+    seconds += 2 * sum(value.nbytes for value in ends) / rates.memory_bytes
+    return dataclasses.replace(
+        op,
+        seconds=seconds,
+        least_seconds=seconds,
+        flops=sum(inner.flops for inner in graph.ops),
+        workspace=op.workspace + int(measured.nbytes.max()) // tiled.count,
+    )
+
+
+def _apart(tiled: Tiled) -> tuple[Program, dict[Node, int]]:
+    """A copy in which no value leads to a node outside. What it makes again is its first phase."""
+    whole, phase = tiled.whole, {}
+    copies = {value: dataclasses.replace(value, node=None) for value in whole.inputs}
+    for node in whole.nodes:
+        copy = dataclasses.replace(node, inputs=[copies[v] for v in node.inputs], outputs=[])
+        for value in node.outputs:
+            copies[value] = dataclasses.replace(value, node=copy)
+            copy.outputs.append(copies[value])
+        phase[copy] = int(node not in tiled.again)
+    inputs, outputs = ([copies[v] for v in ends] for ends in (whole.inputs, whole.outputs))
+    return Program(inputs, list(phase), outputs), phase
