@@ -199,7 +199,7 @@ class Solver:
         plan = self._best(target, self.search) if target >= 0 else None
         return plan.seconds if plan and plan.peak <= target else math.inf
 
-    @property
+    @functools.cached_property
     def rough_floor(self) -> int:
         return self._lean.best(0, thorough=False).peak
 

@@ -6,6 +6,7 @@ the whole arrays than the estimate had it.
 
 import dataclasses
 import functools
+from collections.abc import Callable
 
 from jaxmem._fit.problem import Executable
 from jaxmem._fit.solver import Solver
@@ -13,6 +14,7 @@ from jaxmem._graph import tiles
 from jaxmem._planner import editions
 
 _WORTH_TILES = 0.97  # Of the lowest estimate without them.
+_SECOND_TRY = 1.2  # A lowest peak so many times the other graph's estimate earns that one a try.
 
 
 def within(whole: Solver, budget: int) -> Executable:
@@ -25,12 +27,12 @@ def within(whole: Solver, budget: int) -> Executable:
     is_first = seconds <= tiled.least_seconds or seconds <= rival()  # The first needs no search.
     if is_first and (found := whole.briefly(budget, rival)):
         return found
-    return tiled.briefly(budget) or _leaner(whole, tiled).within(budget)
+    return tiled.briefly(budget) or _lower(whole, tiled, lambda s: s.within(budget), budget)
 
 
 def leanest(whole: Solver) -> Executable:
     tiled = _twin(whole)
-    return (_leaner(whole, tiled) if tiled else whole).leanest()
+    return _lower(whole, tiled, Solver.leanest) if tiled else whole.leanest()
 
 
 def _twin(whole: Solver) -> Solver | None:
@@ -42,5 +44,13 @@ def _twin(whole: Solver) -> Solver | None:
     return tiled if tiled.graph.is_tiled else None
 
 
-def _leaner(whole: Solver, tiled: Solver) -> Solver:
-    return tiled if tiled.rough_floor < _WORTH_TILES * whole.rough_floor else whole
+def _lower(
+    whole: Solver, tiled: Solver, solve: Callable[[Solver], Executable], budget: int = 0
+) -> Executable:
+    """By the graph with the lower estimate, unless XLA shows that to be far off."""
+    is_worth = tiled.rough_floor < _WORTH_TILES * whole.rough_floor
+    first, other = (tiled, whole) if is_worth else (whole, tiled)
+    found = solve(first)
+    if found.memory.peak <= budget or found.memory.temporaries <= _SECOND_TRY * other.rough_floor:
+        return found
+    return min(found, solve(other), key=lambda step: step.memory.peak)
