@@ -12,6 +12,7 @@ from benchmarks import models
 from jaxmem import autotune, device, policies, transfer
 from jaxmem._transfer import native
 from tests import support
+from tests.fit.test_tiles import grouped
 from tests.support import assert_close, normal, scanned, stack, unrolled, unstacked
 from tests.transfer.helpers import (
     empty_pool,
@@ -77,6 +78,11 @@ def test_with_no_budget_a_step_that_jit_cannot_run_trains(donated):
 def test_verify_accepts_a_transformer(dtype):
     model = models.GPT(layers=4, scanned=True, dtype=dtype)
     jaxmem.fit(models.gradient(model), "min").verify(model.init(), model.data())
+
+
+def test_attention_in_tiles_has_the_plain_gradient():
+    args = normal(0, 3, 256, 256) / 16, normal(1, 8, 2048, 256)
+    support.assert_saves(jax.grad(scanned(grouped)), *args, share=1 / 6, tolerance=TF32)
 
 
 def test_cudnns_attention_is_planned():

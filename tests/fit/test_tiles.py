@@ -14,9 +14,11 @@ from jax.sharding import PartitionSpec as P
 
 import jaxmem
 from benchmarks import measure
+from benchmarks.h100 import on_h100
 from jaxmem import policies
 from tests import sharded
 from tests.fit.test_attention import softmaxes, softmaxes_inputs
+from tests.fit.test_h100 import assert_no_worse_than_a_checkpoint
 from tests.fit.test_stored_plans import FIXTURES
 from tests.support import assert_close, normal, scanned, temporaries, unrolled
 
@@ -76,6 +78,22 @@ def test_a_budget_with_room_for_the_scores_keeps_them_whole(small_tiles):
     assert fitted.plan(*args).recomputed_bytes and has_whole_scores(fitted, *args)
 
 
+def test_tiles_get_a_second_try_if_the_whole_scores_need_far_more(small_tiles, monkeypatch):
+    monkeypatch.setattr("jaxmem._fit.tiling._WORTH_TILES", 0)
+    check(jax.grad(unrolled(attention)), *inputs())
+
+
+@pytest.mark.h100
+@pytest.mark.parametrize("form", [unrolled, scanned])
+def test_grouped_attention_on_a_gpu(form):
+    shapes = on_h100(
+        [jax.ShapeDtypeStruct(s, "bfloat16") for s in [(3, 256, 256), (16, 2048, 256)]]
+    )
+    fitted = jaxmem.fit(jax.grad(form(grouped)), "min", offload=False, target="h100")
+    assert temporaries(fitted, *shapes) < 16 * HEADS * 2048 * 2048 * 4  # One layer's scores.
+    assert_no_worse_than_a_checkpoint(form, grouped, shapes)
+
+
 def dropped(scores):
     return jnp.where(normal(3, *SCORES) > 0, scores, 0)
 
@@ -118,6 +136,21 @@ def test_a_bias_for_each_head_gets_its_gradient_and_sums_leave_the_tiles(small_t
 
     weights, x = inputs()
     check(jax.grad(loss, (0, 1)), weights, normal(2, *SCORES[1:]), x)
+
+
+def test_two_regions_may_share_ops_and_read_each_others_wide_arrays(small_tiles):
+    def loss(weights, x):
+        sums = []
+
+        def change(scores):
+            sums.append(jax.nn.logsumexp(scores, -1))
+            return scores @ normal(3, LENGTH, LENGTH) / LENGTH**2
+
+        error = unrolled(functools.partial(attention, change=change))(weights, x)
+        return error + sum(jnp.mean(each**2) for each in sums)
+
+    step, args = jax.grad(loss), inputs()
+    assert_close(jaxmem.fit(step, "min", offload=False)(*args), jax.jit(step)(*args))
 
 
 def test_scores_that_are_returned_stay_whole(small_tiles):
