@@ -47,11 +47,18 @@ def search() -> None:
     for layers in (13, 128, 1280):
         model = GPT(layers, width=32)
         program = loops.build(jax.jit(gradient(model)).trace(*shapes_of(model)).jaxpr)
-        lowering = Lowering(costs.CPU, lambda value: True, platform="cpu")
-        graph = lowering.step(program, [False] * len(program.inputs))
-        planner = Search(graph, Means(True, costs.CPU.link))
-        seconds = timed(functools.partial(planner.best, planner.untouched().peak // 5))
-        print(f"search, {len(program.nodes):,} equations: {seconds:.1f} s", flush=True)
+        searches = []
+        for is_tiled in (False, True):  # For attention, `fit` may search both graphs.
+            lowering = Lowering(costs.CPU, lambda value: True, platform="cpu", is_tiled=is_tiled)
+            graph = lowering.step(program, [False] * len(program.inputs))
+            searches.append(Search(graph, Means(True, costs.CPU.link)))
+        fifth = searches[0].untouched().peak // 5
+        whole, tiled = (timed(functools.partial(each.best, fifth)) for each in searches)
+        print(
+            f"search, {len(program.nodes):,} equations: {whole + tiled:.1f} s, "
+            f"of which {tiled:.1f} s with tiles",
+            flush=True,
+        )
 
 
 def first() -> None:
