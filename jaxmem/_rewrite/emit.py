@@ -67,10 +67,12 @@ def _run_inner(
     joint = node.joint
     assert joint is not None
     if node is joint.forward and not bundle_is_wanted:
-        if fills.ZERO in scope and not purity.has_effect(node.eqn):
+        body = plan.bodies[0]
+        is_tiled = node.name == "scan" and body.schedule.graph.is_tiled
+        if (is_tiled or fills.ZERO in scope) and not purity.has_effect(node.eqn):
             with as_written(node):
-                operands, zero = scope.read(node.inputs), scope[fills.ZERO]
-                return [*scans.results(node, joint.results, operands, zero, setting), None]
+                operands, zero = scope.read(node.inputs), scope.get(fills.ZERO)
+                return [*scans.results(node, joint.results, operands, zero, setting, body), None]
         outputs = bind_if_sound(node, scope.read(node.inputs), setting.agreement)
         return [*(outputs[at] for at in joint.results), None]
     rewrite = {"scan": scans, "shard_map": shard_maps, "cond": conds}[node.name]
@@ -80,9 +82,10 @@ def _run_inner(
 
 
 def _has_work(plan: NestPlan) -> bool:
-    """A loop with no backward pass and no copy in it is best left without barriers."""
+    """A loop with no backward pass, no copy and no tiles in it is best left without barriers."""
     return any(
         body.offload.copies
+        or body.schedule.graph.has_tiles
         or any(op.phase for op in body.schedule.graph.ops)
         or any(isinstance(inner, PairPlan) or _has_work(inner) for inner in body.inner_plans())
         for body in plan.bodies

@@ -17,7 +17,7 @@ def of_matmuls(plan: GraphPlan) -> Iterator[int]:
     stay = {*graph.outputs, *graph.intact, *(copy.buffer for copy in plan.offload.copies)}
     for at, (stage, following) in enumerate(pairwise(schedule.stages)):
         matmul = stage[-1]
-        if not graph.ops[matmul.op].flops:
+        if not graph.ops[matmul.op].flops or len(matmul.outputs) > 1:  # Tiles give several.
             continue
         (result,) = matmul.outputs
         readers = [step for step in following if result in step.inputs]

@@ -1,14 +1,15 @@
 """Traces a forward scan and its backward scan, range by range."""
 
-from collections.abc import Collection, Sequence
+import functools
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
 
 from jaxmem._graph.bodies import Role, roles
 from jaxmem._graph.program import Joint, Node
-from jaxmem._planner.plans import PairPlan, Range
-from jaxmem._rewrite import fills, stacks, substitutes
+from jaxmem._planner.plans import GraphPlan, PairPlan, Range
+from jaxmem._rewrite import fills, skims, stacks, substitutes
 from jaxmem._rewrite.halves import Halves
 from jaxmem._rewrite.replay import Scope
 from jaxmem._rewrite.stages import Setting
@@ -32,13 +33,19 @@ def _saving(sweep: Sweep, halves: Halves) -> Body:
     return body
 
 
-def _advancing(sweep: Sweep, setting: Setting) -> Body:
-    """An iteration as it was written, which saves nothing."""
-    run = substitutes.body(sweep.node, setting.substitute)
+def _advancing(sweep: Sweep, setting: Setting, plan: GraphPlan | None) -> Body:
+    """An iteration that saves nothing: as it was written, but for the tiles of a pair's `plan`."""
+    if plan and sweep.node.joint and skims.applies(plan):
+        run: Callable[..., Sequence[Any]] = functools.partial(
+            skims.forward, sweep.node.joint.ways[0], plan, setting, sweep.zero
+        )
+        places: Sequence[int] = range(len(sweep.outputs))
+    else:
+        run, places = substitutes.body(sweep.node, setting.substitute), sweep.outputs
 
     def body(inputs: dict[int, Any], *_: Any) -> tuple[Sequence[Any], None, None]:
         results = run(*(inputs[at] for at in sorted(inputs)))
-        return [results[at] for at in sweep.outputs], None, None
+        return [results[at] for at in places], None, None
 
     return body
 
@@ -86,7 +93,7 @@ def _save(sweep: Sweep, halves: Halves, state: Any) -> tuple[Any, Any]:
 
 def _skim(sweep: Sweep, part: Range, state: Any, setting: Setting) -> tuple[Any, Any]:
     """Runs a range forward, saving only the carry at the start of each chunk."""
-    body = _advancing(sweep, setting)
+    body = _advancing(sweep, setting, part.body)
 
     def looped(state: Any, _: None) -> tuple[Any, Any]:
         unroll = sweep.unroll(part.body, part.chunk)
@@ -140,11 +147,16 @@ def _replay(
 
 
 def results(
-    node: Node, outputs: Sequence[int], operands: list[Any], zero: Any, setting: Setting
+    node: Node,
+    outputs: Sequence[int],
+    operands: list[Any],
+    zero: Any,
+    setting: Setting,
+    plan: GraphPlan | None = None,
 ) -> list[Any]:
     """These `outputs` of a scan that saves nothing for a backward one."""
     sweep = Sweep(node, dict(enumerate(operands)), outputs, zero)
-    body, length = _advancing(sweep, setting), sweep.eqn.params["length"]
+    body, length = _advancing(sweep, setting, plan), sweep.eqn.params["length"]
     _, carry, stacked = sweep.run(body, length, 1, sweep.start, None, None)[0]
     return [*carry, *stacked]
 

@@ -42,6 +42,15 @@ class Setting:
     inlines_lone_trips: bool = False
     """Whether a range of one iteration that copies is traced with no loop."""
 
+    def run(self, node: Node, scope: Scope) -> Sequence[Any]:
+        """The results of a node that has no plan of its own."""
+        operands = scope.read(node.inputs)
+        if isinstance(node, Tiled):
+            return tiles.run(node, operands, scope.get(fills.ZERO))
+        if self.substitute and (form := self.substitute(node)):
+            return form(node, operands)
+        return bind_if_sound(node, operands, self.agreement)
+
     def within(self, name: Hashable, waiting: int = 1) -> "Setting":
         return dataclasses.replace(self, path=(*self.path, name), slots=self.slots * waiting)
 
@@ -229,14 +238,7 @@ class Stages:
             setting = self.setting.within(step.outputs if bundle is None else bundle)
             return self.setting.run_inner(node, inner, scope, setting, bundle in self._read_later)
         for node in op.source.nodes:
-            operands = scope.read(node.inputs)
-            if isinstance(node, Tiled):
-                results: Sequence[Any] = tiles.run(node, operands, scope.get(fills.ZERO))
-            elif self.setting.substitute and (run := self.setting.substitute(node)):
-                results = run(node, operands)
-            else:
-                results = bind_if_sound(node, operands, self.setting.agreement)
-            scope.update(zip(node.outputs, results, strict=True))
+            scope.update(zip(node.outputs, self.setting.run(node, scope), strict=True))
         return scope.read(op.source.outputs)
 
 

@@ -175,6 +175,23 @@ def test_without_recompute_there_are_no_tiles(small_tiles):
     assert has_whole_scores(fitted, *args) and not fitted.plan(*args).recomputed_bytes
 
 
+def twice(x, w):
+    return jax.lax.scan(lambda x, w: (attention(x, w) / 2, None), x, jnp.stack([w, w.T]))[0]
+
+
+@pytest.mark.parametrize(
+    ("loss", "layers"), [(scanned(attention), 16), (scanned(twice), 9), (unrolled(twice), 5)]
+)
+def test_a_chunks_first_run_has_tiles_too(loss, layers, small_tiles):
+    step, args = jax.grad(loss), (normal(0, layers, WIDTH, WIDTH) / 16, inputs()[1])
+    fitted = check(step, *args)
+    assert re.search(r'"chunk":[1-9]|"chunks":\[\[', fitted.plan(*args)._details.decisions)
+
+
+def test_a_scan_with_no_gradient_has_tiles(small_tiles):
+    check(scanned(grouped), *inputs())
+
+
 def pulled_back_twice(weights, x):
     _, pullback = jax.vjp(lambda w: attention(x, w[0]), weights)
     return pullback(x), pullback(x**2)
