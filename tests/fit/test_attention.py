@@ -64,6 +64,7 @@ def test_masks_along_different_axes_combine_as_written(op):
     assert_close(fitted(*args), jax.jit(jax.grad(loss))(*args))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("how", "groups"), [("auto", 2), ("explicit", 1), ("manual", 1)])
 def test_a_gpus_plan_with_one_sequence_on_each_device(how, groups, gpu_rules):
     mesh, loss = sharded.data_parallel(scanned(lambda x, w: attention(x, w, groups)), how)

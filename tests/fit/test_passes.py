@@ -228,6 +228,7 @@ def random_step(seed):
     return step
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
 def test_random_scans_have_the_plain_gradients(seed):
     step, args = random_step(seed), inputs()

@@ -102,6 +102,7 @@ def by_example(scores):
     return scores * jax.lax.broadcasted_iota(scores.dtype, scores.shape, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "is_tiled"),
     [
@@ -201,6 +202,7 @@ def penalised(weights, x):
     return jax.grad(lambda w: jnp.sum(jax.grad(unrolled(attention), 1)(w, x) ** 2))(weights)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", [pulled_back_twice, penalised])
 def test_several_backward_passes(step, small_tiles):
     check(step, *inputs())
@@ -243,6 +245,7 @@ def random_change(seed):
     return lambda scores: functools.reduce(lambda s, op: op(s), ops, scores)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_random_ops_on_the_scores_give_the_plain_gradient(seed, small_tiles):
     step = jax.grad(unrolled(functools.partial(attention, change=random_change(seed))))
