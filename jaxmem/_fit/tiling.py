@@ -22,7 +22,7 @@ def within(whole: Solver, budget: int) -> Executable:
     tiled = None if whole.needs_no_plan(budget) else _twin(whole)
     if tiled is None:
         return whole.within(budget)
-    rival = functools.cache(lambda: tiled.first_seconds(budget))
+    rival = functools.partial(tiled.first_seconds, budget)
     seconds = whole.first_seconds(budget)
     is_first = seconds <= tiled.least_seconds or seconds <= rival()  # The first needs no search.
     if is_first and (found := whole.briefly(budget, rival)):

@@ -72,7 +72,7 @@ def _places(node: Node) -> Sequence[Sequence[int | None]]:
         case "transpose":
             return [[params["permutation"].index(at) for at in range(ranks[0])]]
         case "reshape":
-            return [_reshaped(node.inputs[0].aval.shape, node.outputs[0].aval.shape)]
+            return [_reshaped(node)]
         case "dot_general":
             summed, batches = params["dimension_numbers"]
             found, free = [], len(batches[0])
@@ -89,8 +89,9 @@ def _without(rank: int, lost: Sequence[int], first: int = 0) -> list[int | None]
     return [None if at in lost else first + kept.index(at) for at in range(rank)]
 
 
-def _reshaped(old: Sequence[int], new: Sequence[int]) -> list[int | None]:
+def _reshaped(node: Node) -> list[int | None]:
     """Of axes that are merged or split, the outermost goes on as the outermost."""
+    old, new = node.inputs[0].aval.shape, node.outputs[0].aval.shape
     starts = {math.prod(new[:at]): at for at, extent in enumerate(new) if extent > 1}
     return [starts.get(math.prod(old[:at])) for at in range(len(old))]
 
@@ -101,8 +102,4 @@ def _made_whole(node: Node) -> Iterable[int]:
         return [node.eqn.params["dimension"]]
     if node.name != "reshape":
         return []
-    return set(range(node.outputs[0].aval.ndim)).difference(_reshaped(*_shapes(node)))
-
-
-def _shapes(node: Node) -> tuple[Sequence[int], Sequence[int]]:
-    return node.inputs[0].aval.shape, node.outputs[0].aval.shape
+    return set(range(node.outputs[0].aval.ndim)).difference(_reshaped(node))
