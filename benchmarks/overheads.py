@@ -24,7 +24,7 @@ from jaxmem import autotune
 from jaxmem._fit import rates
 from jaxmem._graph import costs, loops
 from jaxmem._graph.lower import Lowering
-from jaxmem._planner.graph import Means
+from jaxmem._planner.graph import Means, Tiling
 from jaxmem._planner.search import Search
 
 
@@ -48,8 +48,8 @@ def search() -> None:
         model = GPT(layers, width=32)
         program = loops.build(jax.jit(gradient(model)).trace(*shapes_of(model)).jaxpr)
         searches = []
-        for is_tiled in (False, True):  # For attention, `fit` may search both graphs.
-            lowering = Lowering(costs.CPU, lambda value: True, platform="cpu", is_tiled=is_tiled)
+        for tiling in (Tiling.NONE, Tiling.SCORES):  # `fit` may search both graphs.
+            lowering = Lowering(costs.CPU, lambda value: True, platform="cpu", tiling=tiling)
             graph = lowering.step(program, [False] * len(program.inputs))
             searches.append(Search(graph, Means(True, costs.CPU.link)))
         fifth = searches[0].untouched().peak // 5

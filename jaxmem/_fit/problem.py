@@ -20,7 +20,7 @@ from jaxmem._graph import costs, loops, selection, shardings
 from jaxmem._graph.lower import Lowering
 from jaxmem._graph.program import Program, Value
 from jaxmem._planner import editions
-from jaxmem._planner.graph import Graph
+from jaxmem._planner.graph import Graph, Tiling
 from jaxmem._planner.plans import GraphPlan
 from jaxmem._report.plan import Memory
 from jaxmem._rewrite import audit, probe, substitutes
@@ -217,14 +217,13 @@ class Problem:
         rules: Sequence[Rule],
         edition: int,
         program_edition: int,
-        *,
-        is_tiled: bool = False,
+        tiling: Tiling = Tiling.NONE,
     ) -> Graph:
         program, platform = self.program(program_edition), self.devices[0].platform
         donated = [info.donated for info in jax.tree.leaves(self.traced.args_info)]
         actions = {v: rule.action for v, rule in selection.select(program, rules).items()}
         lowering = Lowering(
-            rates, self._is_placed, actions, platform, edition, program_edition, is_tiled
+            rates, self._is_placed, actions, platform, edition, program_edition, tiling
         )
         return lowering.step(program, donated)
 

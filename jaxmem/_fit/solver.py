@@ -16,7 +16,7 @@ from jaxmem._fit.request import Request
 from jaxmem._graph.costs import Rates
 from jaxmem._graph.program import Program
 from jaxmem._planner import editions
-from jaxmem._planner.graph import Graph, Means
+from jaxmem._planner.graph import Graph, Means, Tiling
 from jaxmem._planner.plans import GraphPlan
 from jaxmem._planner.search import Search
 from jaxmem._rules import Action, Rule
@@ -57,7 +57,7 @@ class Solver:
     edition: int = editions.LATEST
     program_edition: int = editions.LATEST
     """Apart from `edition`, since a new plan may go by the first edition's estimate."""
-    is_tiled: bool = False
+    tiling: Tiling = Tiling.NONE
     say: Callable[[str], None] = lambda text: None
 
     def __post_init__(self) -> None:
@@ -82,9 +82,7 @@ class Solver:
 
     def _graph_by(self, edition: int, rules: tuple[Rule, ...] | None = None) -> Graph:
         rules = self.request.rules if rules is None else rules
-        return self.problem.graph(
-            self.rates, rules, edition, self.program_edition, is_tiled=self.is_tiled
-        )
+        return self.problem.graph(self.rates, rules, edition, self.program_edition, self.tiling)
 
     def needs_no_plan(self, budget: int) -> bool:
         plain = self.problem.plain

@@ -13,10 +13,12 @@ from jaxmem._fit.solver import Solver
 from jaxmem._graph.costs import Rates
 from jaxmem._graph.fingerprint import fingerprint
 from jaxmem._planner import decisions, editions
+from jaxmem._planner.graph import Tiling
 from jaxmem._report.plan import Plan
 
 DAMAGE = (ValueError, TypeError, LookupError, OverflowError)
 """What reading a file with the wrong contents raises."""
+_TILES = {"tiled": Tiling.SCORES, "tiled_logits": Tiling.LOGITS}
 
 
 def arguments_digest(problem: Problem) -> str:
@@ -45,7 +47,7 @@ def attach(plan: Plan, solver: Solver, executable: Executable) -> Plan:
             "rates": solver.rates.to_json(),
             "engine": solver.prefers_engine,
             "program": solver.program_edition,
-            "tiled": executable.plan.schedule.graph.is_tiled,
+            **{key: kind in executable.plan.schedule.graph.tiling for key, kind in _TILES.items()},
             "placement": problem.placement(solver.program),
             "step": decisions.encode(executable.plan),
         }
@@ -89,8 +91,8 @@ def rebuild(plan: Plan, problem: Problem, request: Request) -> tuple[Executable,
             edition, program = _edition(data, "edition"), _edition(data, "program")
             problem.assume(data["placement"], program)
             rates = Rates.from_json(data["rates"])
-            prefers_engine, is_tiled = bool(data["engine"]), bool(data.get("tiled"))
-            solver = Solver(problem, request, rates, prefers_engine, edition, program, is_tiled)
+            tiling = Tiling(sum(kind.value for key, kind in _TILES.items() if data.get(key)))
+            solver = Solver(problem, request, rates, bool(data["engine"]), edition, program, tiling)
             found = decisions.decode(solver.search, data["step"])
         except DAMAGE as error:
             raise ValueError(

@@ -1,55 +1,75 @@
-"""Chooses between a step's two graphs: as it was written, and with its regions in tiles.
+"""Chooses among a step's graphs: as it was written, with its logits in tiles, and its scores too.
 
 Tiles cost time, and need far less memory. So they win at low budgets, and where XLA needs more for
-the whole arrays than the estimate had it.
+the whole arrays than the estimate had it. Those of logits usually cost little.
 """
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from jaxmem._fit.problem import Executable
 from jaxmem._fit.solver import Solver
 from jaxmem._graph import tiles
 from jaxmem._planner import editions
+from jaxmem._planner.graph import Tiling
 
 _WORTH_TILES = 0.97  # Of the lowest estimate without them.
-_SECOND_TRY = 1.2  # A lowest peak so many times the other graph's estimate earns that one a try.
+_SECOND_TRY = 1.2  # A lowest peak so many times another graph's estimate earns that one a try.
 
 
 def within(whole: Solver, budget: int) -> Executable:
     """The fastest step found inside `budget`, or else what `leanest` gives."""
-    tiled = None if whole.needs_no_plan(budget) else _twin(whole)
-    if tiled is None:
+    solvers = [whole] if whole.needs_no_plan(budget) else _solvers(whole)
+    if len(solvers) == 1:
         return whole.within(budget)
-    rival = functools.partial(tiled.first_seconds, budget)
-    seconds = whole.first_seconds(budget)
-    is_first = seconds <= tiled.least_seconds or seconds <= rival()  # The first needs no search.
-    if is_first and (found := whole.briefly(budget, rival)):
-        return found
-    return tiled.briefly(budget) or _lower(whole, tiled, lambda s: s.within(budget), budget)
+    for at, solver in enumerate(solvers[:-1]):
+        rivals, seconds = solvers[at + 1 :], solver.first_seconds(budget)
+        # The first test needs no search.
+        is_first = all(
+            seconds <= r.least_seconds or seconds <= r.first_seconds(budget) for r in rivals
+        )
+        rival = functools.partial(_fastest, rivals, budget)
+        if is_first and (found := solver.briefly(budget, rival)):
+            return found
+    return solvers[-1].briefly(budget) or _lowest(solvers, lambda s: s.within(budget), budget)
 
 
 def leanest(whole: Solver) -> Executable:
-    tiled = _twin(whole)
-    return _lower(whole, tiled, Solver.leanest) if tiled else whole.leanest()
+    solvers = _solvers(whole)
+    return _lowest(solvers, Solver.leanest) if len(solvers) > 1 else whole.leanest()
 
 
-def _twin(whole: Solver) -> Solver | None:
-    """None if it would have no tiles. Those always recompute."""
-    may_tile = whole.request.recompute and whole.program_edition >= editions.TILES
-    if not (may_tile and tiles.may_apply(whole.program, whole.problem.devices[0].platform)):
-        return None
-    tiled = dataclasses.replace(whole, is_tiled=True)
-    return tiled if tiled.graph.is_tiled else None
+def may_tile(whole: Solver, kind: Tiling) -> bool:
+    """Tiles may have to be made again, so they count as recomputing."""
+    since = editions.LOGITS if kind == Tiling.LOGITS else editions.TILES
+    is_allowed = whole.request.recompute and whole.program_edition >= since
+    return is_allowed and tiles.may_apply(whole.program, whole.problem.devices[0].platform, kind)
 
 
-def _lower(
-    whole: Solver, tiled: Solver, solve: Callable[[Solver], Executable], budget: int = 0
+def _solvers(whole: Solver) -> list[Solver]:
+    """Each has more tiles than the one before."""
+    found = [whole]
+    for kind in (Tiling.LOGITS, Tiling.SCORES):
+        if may_tile(whole, kind):
+            tiled = dataclasses.replace(whole, tiling=found[-1].tiling | kind)
+            found += [tiled] if kind in tiled.graph.tiling else []
+    return found
+
+
+def _fastest(solvers: Sequence[Solver], budget: int) -> float:
+    return min(solver.first_seconds(budget) for solver in solvers)
+
+
+def _lowest(
+    solvers: Sequence[Solver], solve: Callable[[Solver], Executable], budget: int = 0
 ) -> Executable:
-    """By the graph with the lower estimate, unless XLA shows that to be far off."""
-    is_worth = tiled.rough_floor < _WORTH_TILES * whole.rough_floor
-    first, other = (tiled, whole) if is_worth else (whole, tiled)
+    """By the graph with the lowest estimate, unless XLA shows that to be far off."""
+    first = functools.reduce(
+        lambda best, tiled: tiled if tiled.rough_floor < _WORTH_TILES * best.rough_floor else best,
+        solvers,
+    )
+    other = min((s for s in solvers if s is not first), key=lambda solver: solver.rough_floor)
     found = solve(first)
     if found.memory.peak <= budget or found.memory.temporaries <= _SECOND_TRY * other.rough_floor:
         return found

@@ -2,9 +2,9 @@
 
 import collections
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
-from jaxmem._graph import primitives
+from jaxmem._graph import lookups, primitives
 from jaxmem._graph.program import Node, Value
 
 _ELEMENTWISE = primitives.names(
@@ -13,38 +13,59 @@ _ELEMENTWISE = primitives.names(
     "reduce_precision rsqrt select_n sharding_constraint sin sqrt square stop_gradient sub tanh xor"
 )
 _REDUCTIONS = primitives.names("reduce_and reduce_max reduce_min reduce_or reduce_sum")
-_KNOWN = (
+_ON_SCORES = (
     _ELEMENTWISE
     | _REDUCTIONS
     | primitives.names("broadcast_in_dim dot_general iota reshape squeeze transpose")
+)
+_CHOICES = primitives.names("argmax argmin")
+_ON_LOGITS = (
+    _ON_SCORES
+    | _CHOICES
+    | lookups.NAMES
+    | primitives.names("clamp concatenate log2 outer_product pad reshard sign slice")
 )
 
 _Axis = tuple[Value, int]
 
 
-def is_known(node: Node) -> bool:
-    return node.name in _KNOWN and not (node.name == "reshape" and node.eqn.params["dimensions"])
+def is_known(node: Node, *, on_logits: bool) -> bool:
+    """Stored plans depend on both lists."""
+    if node.name == "reshape" and node.eqn.params["dimensions"]:
+        return False
+    return node.name in (_ON_LOGITS if on_logits else _ON_SCORES)
 
 
-def follow(nodes: Iterable[Node], start: Value, axis: int) -> dict[Value, int] | None:
+def follow(
+    nodes: Iterable[Node], start: Value, axis: int, *, on_logits: bool
+) -> dict[Value, int] | None:
     """Where each value has that axis of `start`. None if a node mixes the axis's parts.
 
-    The nodes give the same for the n-th part of each such axis as they do for the whole.
+    The nodes give the same for the n-th part of each such axis as they do for the whole. But on
+    logits a node may also sum over the axis, and then gives a term of its result for each part.
     """
     links: dict[_Axis, list[_Axis]] = collections.defaultdict(list)
     mixed: set[_Axis] = set()
+
+    def link(one: _Axis, other: _Axis) -> None:
+        links[one].append(other)
+        links[other].append(one)
+
     for node in nodes:
-        (result,) = node.outputs
-        for operand, places in zip(node.inputs, _places(node), strict=True):
+        (result,), summed = node.outputs, set[tuple[int, int]]()
+        for (one, left), (other, right) in _sums(node) if on_logits else ():
+            link((node.inputs[one], left), (node.inputs[other], right))
+            summed |= {(one, left), (other, right)}
+        for which, (operand, places) in enumerate(zip(node.inputs, _places(node), strict=True)):
             for at, place in enumerate(places):
-                if operand.aval.shape[at] == 1:
+                if operand.aval.shape[at] == 1 or (which, at) in summed:
                     continue
                 if place is None:
                     mixed.add((operand, at))
                 else:
-                    links[operand, at].append((result, place))
-                    links[result, place].append((operand, at))
-        mixed.update((result, at) for at in _made_whole(node))
+                    link((operand, at), (result, place))
+        if not (on_logits and node.name == "iota"):  # Its parts differ only in where they start.
+            mixed.update((result, at) for at in _made_whole(node))
 
     found, waiting = {start: axis}, [(start, axis)]
     for here in waiting:
@@ -59,11 +80,22 @@ def follow(nodes: Iterable[Node], start: Value, axis: int) -> dict[Value, int] |
     return found
 
 
+def _sums(node: Node) -> Iterator[tuple[tuple[int, int], tuple[int, int]]]:
+    """The axes that it sums over together, each as an operand's place and an axis of that."""
+    if node.name == "reduce_sum":
+        yield from (((0, at), (0, at)) for at in node.eqn.params["axes"])
+    elif node.name == "dot_general":
+        left, right = node.eqn.params["dimension_numbers"][0]
+        yield from (((0, here), (1, there)) for here, there in zip(left, right, strict=True))
+
+
 def _places(node: Node) -> Sequence[Sequence[int | None]]:
     """For each axis of each operand, the result's axis that it becomes, if there is one."""
     params, ranks = node.eqn.params, [value.aval.ndim for value in node.inputs]
-    if node.name in _REDUCTIONS:
+    if node.name in _REDUCTIONS | _CHOICES:
         return [_without(ranks[0], params["axes"])]
+    if node.name in lookups.NAMES:
+        return lookups.places(node)
     match node.name:
         case "squeeze":
             return [_without(ranks[0], params["dimensions"])]
@@ -73,7 +105,10 @@ def _places(node: Node) -> Sequence[Sequence[int | None]]:
             return [[params["permutation"].index(at) for at in range(ranks[0])]]
         case "reshape":
             return [_reshaped(node)]
-        case "dot_general":
+        case "concatenate" | "pad" | "slice":
+            changed = _changed(node)
+            return [[None if at in changed else at for at in range(rank)] for rank in ranks]
+        case "dot_general" | "outer_product":
             summed, batches = params["dimension_numbers"]
             found, free = [], len(batches[0])
             for rank, lost, batch in zip(ranks, summed, batches, strict=True):
@@ -96,10 +131,26 @@ def _reshaped(node: Node) -> list[int | None]:
     return [starts.get(math.prod(old[:at])) for at in range(len(old))]
 
 
+def _changed(node: Node) -> list[int]:
+    """The axes along which it cuts, pads or joins."""
+    if node.name == "concatenate":
+        return [node.eqn.params["dimension"]]
+    if node.name == "pad":  # It can shift an axis and keep its extent.
+        return [at for at, pads in enumerate(node.eqn.params["padding_config"]) if any(pads)]
+    old, new = node.inputs[0].aval.shape, node.outputs[0].aval.shape
+    return [at for at in range(len(old)) if old[at] != new[at]]
+
+
 def _made_whole(node: Node) -> Iterable[int]:
     """The result's axes whose parts differ, though no operand has them."""
-    if node.name == "iota":
-        return [node.eqn.params["dimension"]]
-    if node.name != "reshape":
-        return []
-    return set(range(node.outputs[0].aval.ndim)).difference(_reshaped(node))
+    every = set(range(node.outputs[0].aval.ndim))
+    if node.name in lookups.NAMES:
+        return every.difference(*lookups.places(node))
+    match node.name:
+        case "iota":
+            return [node.eqn.params["dimension"]]
+        case "reshape":
+            return every.difference(_reshaped(node))
+        case "concatenate" | "pad" | "slice":
+            return _changed(node)
+    return []

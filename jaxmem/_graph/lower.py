@@ -36,7 +36,7 @@ from jaxmem._graph.program import Joined, Joint, Node, Program, Value
 from jaxmem._graph.reruns import Reruns
 from jaxmem._graph.tiles import Tiled
 from jaxmem._planner import editions
-from jaxmem._planner.graph import Form, Graph, Kind, Nest, Op, Pair
+from jaxmem._planner.graph import Form, Graph, Kind, Nest, Op, Pair, Tiling
 from jaxmem._rules import Action
 
 _SMALLEST_COPY = 1024
@@ -53,7 +53,7 @@ class Lowering:
     platform: str = ""
     edition: int = editions.LATEST
     program_edition: int = editions.LATEST
-    is_tiled: bool = False
+    tiling: Tiling = Tiling.NONE
 
     def step(self, program: Program, donated: Sequence[bool]) -> Graph:
         phase = self._phases(program)
@@ -127,8 +127,8 @@ class Lowering:
             program, phase = aliases.rename(program, phase, outer.renamed)
         if self.platform == "gpu" and self.program_edition >= editions.NOISE:
             program, phase = aliases.rename(program, phase, noise.renamed)
-        if self.is_tiled:
-            program, phase = tiles.fold(program, phase, self.platform, self._is_barred)
+        for tiling in self.tiling:
+            program, phase = tiles.fold(program, phase, self.platform, self._is_barred, tiling)
         knows_splits = self.program_edition >= editions.SPLITS
         if knows_splits:
             program, phase = splits.expand(program, phase)
@@ -253,7 +253,7 @@ class Lowering:
             finishes_functions=self.program_edition >= editions.LAST_STEPS,
             wide_floats=frozenset(number[v] for v in values if fuses_norms and _is_wide_float(v)),
             fuses_norms=fuses_norms,
-            has_tiles=any(isinstance(node, Tiled) for node in program.nodes),
+            own_tiling=tiles.kinds(program),
             edition=self.edition,
             values=values,
         )
@@ -264,7 +264,7 @@ class Lowering:
         return self.actions.get(value) in (Action.KEEP, Action.OFFLOAD) or not self.is_placed(value)
 
     def _inside_tiles(self, program: Program, phase: dict[Node, int]) -> Graph:
-        plain = dataclasses.replace(self, actions={}, is_tiled=False)
+        plain = dataclasses.replace(self, actions={}, tiling=Tiling.NONE)
         return plain._graph(program, phase, resident=(), lasting=program.inputs)
 
     def _settled(self, kernels: Kernels, phase: Mapping[Node, int]) -> set[int]:

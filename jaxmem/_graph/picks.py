@@ -63,12 +63,12 @@ def _picked(scatter: Node) -> tuple[int, Value] | None:
     dims = scatter.eqn.params["dimension_numbers"]
     # For the axes of the operand, those of the indices that they go along.
     along = dict(zip(dims.operand_batching_dims, dims.scatter_indices_batching_dims, strict=True))
-    columns = _columns(indices)
-    if len(columns) != len(dims.scatter_dims_to_operand_dims) or not indices.aval.size:
+    given = columns(indices)
+    if len(given) != len(dims.scatter_dims_to_operand_dims) or not indices.aval.size:
         return None
     picks = []
-    for axis, column in zip(dims.scatter_dims_to_operand_dims, columns, strict=True):
-        counted = _counted_axis(column)
+    for axis, column in zip(dims.scatter_dims_to_operand_dims, given, strict=True):
+        counted = counted_axis(column)
         if counted is not None and column.aval.shape[counted] == operand.aval.shape[axis]:
             along[axis] = counted
         else:
@@ -76,19 +76,19 @@ def _picked(scatter: Node) -> tuple[int, Value] | None:
     if len(picks) != 1:
         return None
     ((axis, index),) = picks
-    rows = [along.get(at) for at in _long(operand.aval.shape) if at != axis]
+    rows = [along.get(at) for at in long_axes(operand.aval.shape) if at != axis]
     # As in `take(0)` after a pick. Left a scatter, it would part the softmax from the pick.
     drops_axis = operand.aval.shape[axis] == index.aval.size == 1
-    return (axis, index) if drops_axis or rows == _long(index.aval.shape) else None
+    return (axis, index) if drops_axis or rows == long_axes(index.aval.shape) else None
 
 
-def _columns(indices: Value) -> list[Value]:
+def columns(indices: Value) -> list[Value]:
     node, last = indices.node, indices.aval.ndim - 1
     is_joined = node and node.name == "concatenate" and node.eqn.params["dimension"] == last
     return node.inputs if node and is_joined else [indices]
 
 
-def _counted_axis(index: Value) -> int | None:
+def counted_axis(index: Value) -> int | None:
     """The axis along which it is 0, 1, 2 and so on, as for `x[jnp.arange(n), labels]`."""
     node = index.node
     if node is None:
@@ -96,17 +96,17 @@ def _counted_axis(index: Value) -> int | None:
     if node.name == "iota":
         axis = node.eqn.params["dimension"]
         return axis if index.aval.shape[axis] <= jnp.iinfo(index.aval.dtype).max else None
-    if node.name == "broadcast_in_dim" and (inner := _counted_axis(node.inputs[0])) is not None:
+    if node.name == "broadcast_in_dim" and (inner := counted_axis(node.inputs[0])) is not None:
         axis = node.eqn.params["broadcast_dimensions"][inner]
         return axis if index.aval.shape[axis] == node.inputs[0].aval.shape[inner] else None
     if node.name == "select_n" and (test := node.inputs[0].node) and test.name == "lt":
         # This is how JAX lets a negative index count from the end.
         is_wrap = test.inputs[0] is node.inputs[1] and numbers.of(test.inputs[1]) == 0
-        return _counted_axis(node.inputs[1]) if is_wrap else None
+        return counted_axis(node.inputs[1]) if is_wrap else None
     return None
 
 
-def _long(shape: tuple[int, ...]) -> list[int]:
+def long_axes(shape: tuple[int, ...]) -> list[int]:
     return [axis for axis, extent in enumerate(shape) if extent > 1]
 
 
@@ -115,7 +115,7 @@ def _put_in_rows(
 ) -> Any:
     shape, sharding = operand.shape, jax.typeof(operand).sharding
     sharding = sharding if any(sharding.spec) else None
-    rows = [at for at in _long(shape) if at != axis]
+    rows = [at for at in long_axes(shape) if at != axis]
 
     def spread(array: Any) -> Any:
         array = jnp.squeeze(array)

@@ -11,7 +11,7 @@ from jaxmem._graph.program import Node, Program, Value, readers_of
 from jaxmem._planner.graph import Kind
 
 _WIDE = 2  # Times the elements of both of a matmul's operands.
-_MOST_NODES = 400
+MOST_NODES = 400
 _REACH = 8  # How many ops it may take to make a mask.
 
 
@@ -23,6 +23,8 @@ class Region:
     """The matmuls that widen, and all that follows from them up to those that narrow."""
     borrowed: set[Node]
     """The views and masks that it reads, which it can make for itself."""
+    on_logits: bool = False
+    """Whether `logits.py` found it."""
 
     def is_wide(self, value: Value) -> bool:
         return value.is_array and _WIDE * value.aval.size > self.seed.outputs[0].aval.size
@@ -39,7 +41,11 @@ class Wiring:
 
 def find(program: Program, least_bytes: int) -> Iterator[Region]:
     """Those whose first matmul gives at least so many bytes."""
-    seeds = [n for n in program.nodes if _widens(n) and n.outputs[0].nbytes >= least_bytes]
+    seeds = [
+        node
+        for node in program.nodes
+        if widens(node) and is_batched(node) and node.outputs[0].nbytes >= least_bytes
+    ]
     if not seeds:
         return
     wiring, seen = Wiring(program), set[Node]()
@@ -47,38 +53,47 @@ def find(program: Program, least_bytes: int) -> Iterator[Region]:
         region = Region(seed, set(), set())
         near = _around_the_seed(region, wiring)
         seen.update(near)
-        if len(near) > _MOST_NODES:
+        if len(near) > MOST_NODES:
             continue
         # Narrow ops are in it where they lead to a wide array again, as a softmax's do.
         for node in sorted(near, key=wiring.position.__getitem__, reverse=True):
             leads_on = any(not region.own.isdisjoint(wiring.readers[v]) for v in node.outputs)
             if leads_on or any(map(region.is_wide, (*node.inputs, *node.outputs))):
                 region.own.add(node)
-        if all(map(_may_run_twice, region.own)):
-            for value in (value for node in region.own for value in node.inputs):
-                region.borrowed.update(_remaking(value, region, wiring, _REACH) or ())
+        if all(may_run_twice(node, region) for node in region.own):
+            borrow(region, wiring)
             yield region
 
 
-def _widens(node: Node) -> bool:
-    if node.name != "dot_general" or not node.eqn.params["dimension_numbers"][1][0]:
+def borrow(region: Region, wiring: Wiring) -> None:
+    for value in (value for node in region.own for value in node.inputs):
+        region.borrowed.update(_remaking(value, region, wiring, _REACH) or ())
+
+
+def widens(node: Node) -> bool:
+    if node.name != "dot_general":
         return False
     return node.outputs[0].aval.size >= _WIDE * sum(value.aval.size for value in node.inputs)
 
 
-def _may_run_twice(node: Node) -> bool:
+def is_batched(matmul: Node) -> bool:
+    return bool(matmul.eqn.params["dimension_numbers"][1][0])
+
+
+def may_run_twice(node: Node, region: Region) -> bool:
     """A tie may be with what the first run gave to others."""
-    return axes.is_known(node) and primitives.is_repeatable(node) and not comparisons.may_tie(node)
+    is_known = axes.is_known(node, on_logits=region.on_logits)
+    return is_known and primitives.is_repeatable(node) and not comparisons.may_tie(node)
 
 
 def _around_the_seed(region: Region, wiring: Wiring) -> set[Node]:
-    """It stops soon after `_MOST_NODES`."""
+    """It stops soon after `MOST_NODES`."""
     found, waiting = {region.seed}, [region.seed]
     for node in waiting:
-        if len(found) > _MOST_NODES:
+        if len(found) > MOST_NODES:
             break
-        near = [maker for value in node.inputs for maker in _widening(value, region, wiring)]
-        for value in node.outputs if axes.is_known(node) else ():
+        near = [maker for value in node.inputs for maker in widening(value, region, wiring)]
+        for value in node.outputs if axes.is_known(node, on_logits=False) else ():
             if region.is_wide(value):
                 near += wiring.readers[value]
             elif node.name != "dot_general":
@@ -88,14 +103,14 @@ def _around_the_seed(region: Region, wiring: Wiring) -> set[Node]:
     return found
 
 
-def _widening(value: Value, region: Region, wiring: Wiring) -> Iterator[Node]:
+def widening(value: Value, region: Region, wiring: Wiring) -> Iterator[Node]:
     """The matmuls from which light ops on wide arrays lead to `value`."""
     seen, waiting = {value}, [value]
     for later in waiting:
         node = wiring.maker.get(later) if region.is_wide(later) else None
-        if node and _widens(node):
+        if node and widens(node) and is_batched(node) != region.on_logits:
             yield node
-        elif node and primitives.kind(node) < Kind.HEAVY and len(seen) < _MOST_NODES:
+        elif node and primitives.kind(node) < Kind.HEAVY and len(seen) < MOST_NODES:
             waiting += (new := [operand for operand in node.inputs if operand not in seen])
             seen.update(new)
 
@@ -108,7 +123,7 @@ def _remaking(value: Value, region: Region, wiring: Wiring, reach: int) -> list[
     node, is_wide = wiring.maker.get(value), region.is_wide(value)
     if node in region.own:
         return []
-    if node and reach and primitives.kind(node) <= Kind.DEAR and _may_run_twice(node):
+    if node and reach and primitives.kind(node) <= Kind.DEAR and may_run_twice(node, region):
         is_view = node.name in primitives.VIEWS
         # A narrow reshape is free where it stands, and might hide the axis.
         if is_wide or (is_view and node.name != "reshape"):

@@ -3,11 +3,12 @@
 import dataclasses
 from collections.abc import Callable
 
+from jaxmem._graph import tiles
 from jaxmem._graph.costs import Rates
 from jaxmem._graph.program import Node, Program
 from jaxmem._graph.tiles import Tiled
 from jaxmem._planner import schedule, timeline
-from jaxmem._planner.graph import Graph, Op
+from jaxmem._planner.graph import Graph, Op, Tiling
 
 
 def priced(
@@ -21,12 +22,15 @@ def priced(
     starts = (tiled.count - 1) * len(measured.spans.keys() - graph.inputs)
     seconds = float(measured.clock[-1]) + starts * rates.op_seconds
     seconds += 2 * sum(value.nbytes for value in ends) / rates.memory_bytes
+    running = tiles.running_bytes(tiled.sums)
+    seconds += 2 * tiled.count * running / rates.memory_bytes
     return dataclasses.replace(
         op,
         seconds=seconds,
         least_seconds=seconds,
         flops=sum(inner.flops for inner in graph.ops),
-        workspace=op.workspace + int(measured.nbytes.max()) // tiled.count,
+        workspace=op.workspace + int(measured.nbytes.max()) // tiled.count + running,
+        repeatable=op.repeatable and tiled.kind == Tiling.SCORES,  # Others may hold an `argmax`.
     )
 
 

@@ -1,22 +1,26 @@
-"""Folds each pass over a region into one op, which runs on a part of a batch axis at a time.
+"""Folds each pass over a region into one op, which runs on a part of an axis at a time.
 
-The wide arrays then exist only as **tiles**. None is saved: a later pass makes its own again. No
-sum is split, so each element is computed as it was written.
+The wide arrays then exist only as **tiles**. None is saved: a later pass makes its own again,
+unless it is in the same op. On scores no sum is split, so each element is computed as written.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from itertools import groupby
 from typing import NamedTuple
 
+import jax.numpy as jnp
 from jax.extend import core
 
-from jaxmem._graph import axes, primitives, regions
+from jaxmem._graph import aliases, axes, logits, lookups, primitives, regions
 from jaxmem._graph.program import Node, Program, Value
 from jaxmem._graph.regions import Region
+from jaxmem._planner.graph import Kind, Tiling
 
 _tiles_p = core.Primitive("tiles")  # It only names the op, and is never bound.
+_WORTH_SUMS = 4  # Times their bytes that the widest array must have.
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
@@ -26,8 +30,29 @@ class Tiled(Node):
     again: Set[Node]
     """Those of its nodes that belong to an earlier pass."""
     axis: Mapping[Value, int]
-    """Where each value is cut. Any other is the same for all tiles."""
+    """Where each value is cut. Any other is the same for all tiles, or is one of its `sums`."""
     count: int
+    kind: Tiling
+
+    @property
+    def sums(self) -> list[Value]:
+        """The results of which each tile gives a term, as of a weight's gradient."""
+        return _sums(self.whole.nodes, self.axis)
+
+
+def _sums(nodes: Iterable[Node], axis: Mapping[Value, int]) -> list[Value]:
+    readers = (node for node in nodes if any(value in axis for value in node.inputs))
+    return [node.outputs[0] for node in readers if node.outputs[0] not in axis]
+
+
+def summed_in(value: Value) -> jnp.dtype:
+    """The type in which its terms add up. In 16 bits, the later ones would be rounded away."""
+    is_coarse = primitives.is_float(value) and value.aval.dtype.itemsize < 4
+    return jnp.dtype("float32") if is_coarse else value.aval.dtype
+
+
+def running_bytes(sums: Iterable[Value]) -> int:
+    return sum(math.prod(value.shape) * summed_in(value).itemsize for value in sums)
 
 
 class _Cut(NamedTuple):
@@ -40,46 +65,65 @@ def least_bytes(platform: str) -> int:
     return 2**21 if platform == "cpu" else 2**27
 
 
-def may_apply(program: Program, platform: str) -> bool:
-    """Whether it has a region, at any depth. That is quicker to find than to `fold` it."""
+def may_apply(program: Program, platform: str, kind: Tiling) -> bool:
+    """Whether it has such a region, at any depth. That is quicker to find than to `fold` it."""
     least = least_bytes(platform)
-    return any(next(regions.find(part, least), None) for part in program.walk())
+    return any(next(_find(part, least, kind), None) for part in program.walk())
+
+
+def kinds(folded: Program) -> Tiling:
+    found = (node.kind for node in folded.nodes if isinstance(node, Tiled))
+    return functools.reduce(Tiling.__or__, found, Tiling.NONE)
+
+
+def _find(program: Program, least: int, kind: Tiling) -> Iterator[Region]:
+    return (logits if kind == Tiling.LOGITS else regions).find(program, least)
 
 
 def fold(
-    program: Program, phase: dict[Node, int], platform: str, is_barred: Callable[[Value], bool]
+    program: Program,
+    phase: dict[Node, int],
+    platform: str,
+    is_barred: Callable[[Value], bool],
+    kind: Tiling,
 ) -> tuple[Program, dict[Node, int]]:
     """Returns copies. The same values are there or inside, but a value's `node` may not be.
 
     A region stays as it is if it makes a value that `is_barred`.
     """
-    least = least_bytes(platform)
-    found = list(regions.find(program, least))
+    least, given = least_bytes(platform), (program, phase)
+    if kind == Tiling.LOGITS:
+        program, phase = aliases.rename(program, phase, lookups.batched)
+    found = list(_find(program, least, kind))
     if not found:
-        return program, phase
+        return given
     folding, taken = _Folding(program, phase), set[Node]()
     for region in found:
         is_free = not any(is_barred(node.outputs[0]) for node in region.own)
         if is_free and taken.isdisjoint(region.own) and (cut := _cut(region, least)):
-            taken |= region.own
             if folding.overlaps(region):
                 folding = _Folding(*folding.result())
-            folding.add(region, cut)
-    return folding.result()
+            if folding.add(region, cut) or not region.on_logits:
+                taken |= region.own
+    return folding.result() if taken else given
 
 
 def _cut(region: Region, least: int) -> _Cut | None:
-    """Along the batch axis that gives the most tiles. That has to be whole on each device."""
+    """Along the axis that gives the most tiles. That has to be whole on each device."""
     (start,), (_, (batch, _)) = region.seed.outputs, region.seed.eqn.params["dimension_numbers"]
-    most = max(node.outputs[0].nbytes for node in region.own) // least
-    options = []
-    for first in range(len(batch)):
-        axis = axes.follow(region.own | region.borrowed, start, first)
-        if axis is None or not all(node.outputs[0] in axis for node in region.own):
+    widest, options = max(node.outputs[0].nbytes for node in region.own), []
+    for first in range(start.aval.ndim if region.on_logits else len(batch)):
+        axis = axes.follow(region.own | region.borrowed, start, first, on_logits=region.on_logits)
+        if axis is None or any(v.shape[at] != v.aval.shape[at] for v, at in axis.items()):
             continue
-        if all(value.shape[at] == value.aval.shape[at] for value, at in axis.items()):
-            common = math.gcd(*(value.shape[at] for value, at in axis.items()))
-            options += [_Cut(axis, n) for n in range(2, min(most, common) + 1) if not common % n]
+        sums = _sums(region.own, axis)
+        if any(node.outputs[0] not in axis and node.outputs[0] not in sums for node in region.own):
+            continue
+        # Each tile reads and writes all of the sums, so a smaller one would cost much time.
+        running = running_bytes(sums)
+        most = widest // max(least, running) if widest >= _WORTH_SUMS * running else 0
+        common = math.gcd(*(value.shape[at] for value, at in axis.items()))
+        options += [_Cut(axis, n) for n in range(2, min(most, common) + 1) if not common % n]
     return max(options, key=lambda cut: cut.tiles, default=None)
 
 
@@ -92,33 +136,50 @@ class _Folding:
         self._replaced: dict[int, list[Node]] = {}  # What stands at each of those positions.
         self._spare: set[Node] = set()  # Those that stay only if something else reads them.
 
-    def _passes(self, region: Region) -> Iterator[tuple[list[Node], range]]:
-        """Its nodes in each phase, and the positions from the first of those to the last."""
-        position = self._wiring.position
-        for _, members in groupby(sorted(region.own, key=position.__getitem__), self._phase.get):
-            nodes = list(members)
-            yield nodes, range(position[nodes[0]], position[nodes[-1]] + 1)
+    def _groupings(self, region: Region) -> list[list[list[Node]]]:
+        """Its nodes by the op that they would be in, the best way first.
+
+        A loss's cotangent seldom depends on other rows, so both passes over logits can be one op.
+        """
+        nodes = sorted(region.own, key=self._wiring.position.__getitem__)
+        passes = [list(members) for _, members in groupby(nodes, self._phase.get)]
+        return [[nodes], passes] if region.on_logits and len(passes) == 2 else [passes]
+
+    def _span(self, nodes: Sequence[Node]) -> range:
+        return range(self._wiring.position[nodes[0]], self._wiring.position[nodes[-1]] + 1)
 
     def overlaps(self, region: Region) -> bool:
-        """Whether one of its passes is in a stretch that is replaced, which rules out `add`."""
-        return any(at in self._replaced for _, span in self._passes(region) for at in span)
+        """Whether one of its ops would be in a stretch that is replaced, which rules out `add`."""
+        spans = map(self._span, self._groupings(region)[0])
+        return any(at in self._replaced for span in spans for at in span)
 
-    def add(self, region: Region, cut: _Cut) -> None:
-        """Does nothing unless all of the region's passes can be folded."""
+    def add(self, region: Region, cut: _Cut) -> bool:
+        """Does nothing, and says so, unless all of the region's passes can be folded."""
         leaving = self._leaving(region)
-        if any(
-            region.is_wide(v) or v.has_pending_sum or not primitives.is_float(v) for v in leaving
-        ):
-            return
+        if any(region.is_wide(value) or value.has_pending_sum for value in leaving):
+            return False
+        if not (region.on_logits or all(map(primitives.is_float, leaving))):
+            return False
+        return any(self._add(groups, region, leaving, cut) for groups in self._groupings(region))
+
+    def _add(
+        self, groups: Iterable[Sequence[Node]], region: Region, leaving: Set[Value], cut: _Cut
+    ) -> bool:
         replaced: dict[int, list[Node]] = {}
-        for nodes, span in self._passes(region):
+        moved: dict[Node, int] = {}
+        for nodes in groups:
+            span, phase = self._span(nodes), self._phase[nodes[-1]]
             tiled = self._tiled(nodes, region, leaving, cut)
-            stretch = _around(tiled, self._program.nodes[span.start : span.stop], region.own)
-            if stretch is None:
-                return
-            replaced |= {at: stretch if at == span[-1] else [] for at in span}
+            parts = self._around(tiled, self._program.nodes[span.start : span.stop], region)
+            if parts is None or not all(_is_sound(node, region) for node in tiled):
+                return False
+            before, after = parts
+            moved |= dict.fromkeys([*tiled, *after], phase)
+            replaced |= {at: [*before, *tiled, *after] if at == span[-1] else [] for at in span}
         self._replaced |= replaced
+        self._phase |= moved
         self._spare |= region.own | region.borrowed
+        return True
 
     def _leaving(self, region: Region) -> set[Value]:
         """The region's values that others read, perhaps through views."""
@@ -132,7 +193,7 @@ class _Folding:
     def _tiled(
         self, members: Sequence[Node], region: Region, leaving: Set[Value], cut: _Cut
     ) -> list[Tiled]:
-        """The op for one pass's `members`, unless they only prepare for a later pass.
+        """The op for `members`, unless they only prepare for a later pass.
 
         It reads what an earlier pass gave to others, and makes all else again.
         """
@@ -152,17 +213,40 @@ class _Folding:
             else:
                 inputs.append(value)
         nodes.sort(key=self._wiring.position.__getitem__)
-        last = members[-1]
+        last = max(reversed(members), key=lambda node: node.level * region.on_logits)
         eqn = last.eqn.replace(primitive=_tiles_p, params={})
         tiled = Tiled(
             **vars(dataclasses.replace(last, eqn=eqn, inputs=inputs, outputs=results)),
             whole=Program(inputs, nodes, results),
-            again={node for node in nodes if self._phase[node] < self._phase[last]},
+            again={node for node in nodes if self._phase[node] < self._phase[members[0]]},
             axis=cut.axis,
             count=cut.tiles,
+            kind=Tiling.LOGITS if region.on_logits else Tiling.SCORES,
         )
-        self._phase[tiled] = self._phase[last]
         return [tiled]
+
+    def _around(
+        self, tiled: Sequence[Tiled], stretch: Sequence[Node], region: Region
+    ) -> tuple[list[Node], list[Node]] | None:
+        """The stretch's other nodes before and after that op. None if it would wait for itself."""
+        late = {value for node in tiled for value in node.outputs}
+        before, after = [], []
+        for node in stretch:
+            if node in region.own and node.name not in primitives.VIEWS:
+                continue
+            if late.isdisjoint(node.inputs):
+                before.append(node)
+                continue
+            if self._phase[node] < self._phase[stretch[-1]]:  # Such as the mean of the losses.
+                can_wait = primitives.kind(node) < Kind.HEAVY or node.name.startswith("psum")
+            else:
+                can_wait = region.on_logits or not node.joint
+            if not (node.is_function and can_wait):
+                return None
+            after.append(node)
+            late.update(node.outputs)
+        is_circular = any(not late.isdisjoint(node.inputs) for node in tiled)
+        return None if is_circular else (before, after)
 
     def result(self) -> tuple[Program, dict[Node, int]]:
         nodes = [
@@ -177,19 +261,10 @@ class _Folding:
         return Program(self._program.inputs, list(phase), self._program.outputs), phase
 
 
-def _around(tiled: Sequence[Tiled], stretch: Iterable[Node], own: Set[Node]) -> list[Node] | None:
-    """The stretch with that op in the place of its `own`. None if the op would wait for itself."""
-    late = {value for node in tiled for value in node.outputs}
-    before, after = [], []
-    for node in stretch:
-        if node in own and node.name not in primitives.VIEWS:
-            continue
-        if late.isdisjoint(node.inputs):
-            before.append(node)
-        elif node.is_function and not node.joint:
-            after.append(node)
-            late.update(node.outputs)
-        else:
-            return None
-    is_circular = any(not late.isdisjoint(node.inputs) for node in tiled)
-    return None if is_circular else [*before, *tiled, *after]
+def _is_sound(tiled: Tiled, region: Region) -> bool:
+    """No node may read a sum before it is complete, and no choice may be made twice."""
+    sums = set(tiled.sums)
+    reads_a_term = any(not sums.isdisjoint(node.inputs) for node in tiled.whole.nodes)
+    # If it makes something again, that may differ from what the first run gave to others.
+    is_steady = all(regions.may_run_twice(node, region) for node in tiled.whole.nodes)
+    return not reads_a_term and (is_steady or not tiled.again)

@@ -115,8 +115,10 @@ TILES = 22
 """`_graph/tiles.py`, where the plan says so. It goes by the edition of the program."""
 MAPPED_MASKS = 22
 """`_graph/masks.py` looks through several broadcasts. It goes by the edition of the program."""
+LOGITS = 23
+"""`_graph/logits.py`, where the plan says so. It goes by the edition of the program."""
 
-FIRST, LATEST = 1, 22
+FIRST, LATEST = 1, 23
 
 
 def retried(devices: int) -> tuple[int, ...]:

@@ -13,6 +13,14 @@ Form = tuple[int, ...]
 """A shape for an array. Each of its axes is made of this many of the array's own."""
 
 
+class Tiling(enum.Flag):
+    """Which wide arrays exist only a tile at a time."""
+
+    NONE = 0
+    SCORES = enum.auto()
+    LOGITS = enum.auto()
+
+
 class Kind(enum.IntEnum):
     """How XLA treats an op when it fuses."""
 
@@ -179,8 +187,8 @@ class Graph:
     fuses_norms: bool = False
     """Whether a norm's wide steps are kept out of memory: its gradient is parted only where it is
     narrow, and its input waits in the place of its copy in float32."""
-    has_tiles: bool = False
-    """Whether one of its own ops runs a tile at a time."""
+    own_tiling: Tiling = Tiling.NONE
+    """That of its own ops."""
     edition: int = editions.LATEST
     values: Sequence[Any] = dataclasses.field(default=(), compare=False)
     """What each value stands for. The planner does not look at it."""
@@ -195,10 +203,10 @@ class Graph:
         return bool(self.row_bytes) or any(body.has_row_statistics for body in bodies)
 
     @property
-    def is_tiled(self) -> bool:
-        """Whether it has tiles, at any depth."""
+    def tiling(self) -> Tiling:
+        """At any depth."""
         bodies = (body for loop in self.pairs + self.nests for body in loop.bodies)
-        return self.has_tiles or any(body.is_tiled for body in bodies)
+        return functools.reduce(Tiling.__or__, (body.tiling for body in bodies), self.own_tiling)
 
     @property
     def has_scans(self) -> bool:

@@ -68,7 +68,7 @@ def _run_inner(
     assert joint is not None
     if node is joint.forward and not bundle_is_wanted:
         body = plan.bodies[0]
-        is_tiled = node.name == "scan" and body.schedule.graph.is_tiled
+        is_tiled = node.name == "scan" and body.schedule.graph.tiling
         if (is_tiled or fills.ZERO in scope) and not purity.has_effect(node.eqn):
             with as_written(node):
                 operands, zero = scope.read(node.inputs), scope.get(fills.ZERO)
@@ -85,7 +85,7 @@ def _has_work(plan: NestPlan) -> bool:
     """A loop with no backward pass, no copy and no tiles in it is best left without barriers."""
     return any(
         body.offload.copies
-        or body.schedule.graph.has_tiles
+        or body.schedule.graph.own_tiling
         or any(op.phase for op in body.schedule.graph.ops)
         or any(isinstance(inner, PairPlan) or _has_work(inner) for inner in body.inner_plans())
         for body in plan.bodies

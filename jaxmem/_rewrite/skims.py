@@ -18,7 +18,7 @@ def applies(plan: GraphPlan) -> bool:
     graph, saving = plan.schedule.graph, _saving(plan)
     assert graph.turn is not None
     ending = (inner for at, inner in plan.inner.items() if at < graph.turn and at not in saving)
-    return graph.is_tiled and not any(inner.host_bytes for inner in ending)
+    return bool(graph.tiling) and not any(inner.host_bytes for inner in ending)
 
 
 def forward(

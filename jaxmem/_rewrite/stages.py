@@ -46,7 +46,7 @@ class Setting:
         """The results of a node that has no plan of its own."""
         operands = scope.read(node.inputs)
         if isinstance(node, Tiled):
-            return tiles.run(node, operands, scope.get(fills.ZERO))
+            return tiles.run(node, operands, scope.get(fills.ZERO), self.substitute)
         if self.substitute and (form := self.substitute(node)):
             return form(node, operands)
         return bind_if_sound(node, operands, self.agreement)
