@@ -15,6 +15,7 @@ from jaxmem._fit.runner import Runner
 from jaxmem._fit.solver import UNLIMITED, Solver
 from jaxmem._fit.summary import summarise
 from jaxmem._planner import editions
+from jaxmem._planner.graph import Tiling
 from jaxmem._report import storage, text
 from jaxmem._report.plan import Plan
 from jaxmem._report.progress import progress
@@ -135,7 +136,8 @@ class Planned:
         """
         memory = leanest.executable.memory
         is_near = memory.peak - budget <= _NEAR_MISS * memory.temporaries
-        for before in editions.retried(len(self.problem.devices)) if is_near else ():
+        devices, has_logits = len(self.problem.devices), tiling.may_tile(solver, Tiling.LOGITS)
+        for before in editions.retried(devices, has_logits=has_logits) if is_near else ():
             earlier = dataclasses.replace(solver, edition=before, program_edition=before)
             outcome = self.solve(earlier, budget)
             if outcome.executable.memory.peak <= budget:

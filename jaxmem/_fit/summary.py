@@ -38,7 +38,10 @@ def summarise(solver: Solver, executable: Executable, budget: int | None) -> Pla
         layers=layers,
         lines=activations.by_line(ledger),
         largest=accounts.largest(after),
-        notes=activations.unplanned(ledger, after.peak),
+        notes=(
+            *dict.fromkeys(activations.in_tiles(after.schedule.graph)),
+            *activations.unplanned(ledger, after.peak),
+        ),
         curves=(accounts.curve(before), accounts.curve(after)),
         copies=accounts.copies(after),
     )

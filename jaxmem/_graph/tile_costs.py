@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 
-from jaxmem._graph import tiles
+from jaxmem._graph import tile_sums
 from jaxmem._graph.costs import Rates
 from jaxmem._graph.program import Node, Program
 from jaxmem._graph.tiles import Tiled
@@ -22,14 +22,19 @@ def priced(
     starts = (tiled.count - 1) * len(measured.spans.keys() - graph.inputs)
     seconds = float(measured.clock[-1]) + starts * rates.op_seconds
     seconds += 2 * sum(value.nbytes for value in ends) / rates.memory_bytes
-    running = tiles.running_bytes(tiled.sums)
+    running = sum(total.nbytes for total in tiled.sums.values())
     seconds += 2 * tiled.count * running / rates.memory_bytes
+    seconds += graph.overlap_seconds if tiled.kind == Tiling.LOGITS else 0  # Nothing hides them.
+    gathered = sum(
+        value.aval.size * value.aval.dtype.itemsize // tile_sums.ways(value, split)
+        for value, split in tiled.gathered.items()
+    )
     return dataclasses.replace(
         op,
         seconds=seconds,
         least_seconds=seconds,
         flops=sum(inner.flops for inner in graph.ops),
-        workspace=op.workspace + int(measured.nbytes.max()) // tiled.count + running,
+        workspace=op.workspace + int(measured.nbytes.max()) // tiled.count + running + gathered,
         repeatable=op.repeatable and tiled.kind == Tiling.SCORES,  # Others may hold an `argmax`.
     )
 

@@ -11,12 +11,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from itertools import groupby
 from typing import NamedTuple
 
-import jax.numpy as jnp
 from jax.extend import core
 
-from jaxmem._graph import aliases, axes, logits, lookups, primitives, regions
+from jaxmem._graph import aliases, axes, logits, lookups, primitives, regions, tile_sums
 from jaxmem._graph.program import Node, Program, Value
 from jaxmem._graph.regions import Region
+from jaxmem._graph.tile_sums import Split, Sum
 from jaxmem._planner.graph import Kind, Tiling
 
 _tiles_p = core.Primitive("tiles")  # It only names the op, and is never bound.
@@ -27,37 +27,24 @@ _WORTH_SUMS = 4  # Times their bytes that the widest array must have.
 class Tiled(Node):
     whole: Program
     """What it runs, with the shapes of all the tiles together."""
+    seed: Node
+    """Its region's first matmul."""
     again: Set[Node]
     """Those of its nodes that belong to an earlier pass."""
     axis: Mapping[Value, int]
     """Where each value is cut. Any other is the same for all tiles, or is one of its `sums`."""
     count: int
+    blocks: int
+    """How many devices share the axis. A tile has a part of each one's block."""
     kind: Tiling
-
-    @property
-    def sums(self) -> list[Value]:
-        """The results of which each tile gives a term, as of a weight's gradient."""
-        return _sums(self.whole.nodes, self.axis)
-
-
-def _sums(nodes: Iterable[Node], axis: Mapping[Value, int]) -> list[Value]:
-    readers = (node for node in nodes if any(value in axis for value in node.inputs))
-    return [node.outputs[0] for node in readers if node.outputs[0] not in axis]
-
-
-def summed_in(value: Value) -> jnp.dtype:
-    """The type in which its terms add up. In 16 bits, the later ones would be rounded away."""
-    is_coarse = primitives.is_float(value) and value.aval.dtype.itemsize < 4
-    return jnp.dtype("float32") if is_coarse else value.aval.dtype
-
-
-def running_bytes(sums: Iterable[Value]) -> int:
-    return sum(math.prod(value.shape) * summed_in(value).itemsize for value in sums)
+    sums: Mapping[Value, Sum]
+    gathered: Mapping[Value, Split]
 
 
 class _Cut(NamedTuple):
     axis: Mapping[Value, int]
     tiles: int
+    blocks: int
 
 
 def least_bytes(platform: str) -> int:
@@ -99,8 +86,8 @@ def fold(
         return given
     folding, taken = _Folding(program, phase), set[Node]()
     for region in found:
-        is_free = not any(is_barred(node.outputs[0]) for node in region.own)
-        if is_free and taken.isdisjoint(region.own) and (cut := _cut(region, least)):
+        cut = _cut(region, least) if taken.isdisjoint(region.own) else None
+        if cut and not any(is_barred(v) for n in region.own for v in n.outputs if v in cut.axis):
             if folding.overlaps(region):
                 folding = _Folding(*folding.result())
             if folding.add(region, cut) or not region.on_logits:
@@ -109,22 +96,26 @@ def fold(
 
 
 def _cut(region: Region, least: int) -> _Cut | None:
-    """Along the axis that gives the most tiles. That has to be whole on each device."""
+    """Along the axis that gives the most tiles. That of scores has to be whole on each device."""
     (start,), (_, (batch, _)) = region.seed.outputs, region.seed.eqn.params["dimension_numbers"]
     widest, options = max(node.outputs[0].nbytes for node in region.own), []
     for first in range(start.aval.ndim if region.on_logits else len(batch)):
         axis = axes.follow(region.own | region.borrowed, start, first, on_logits=region.on_logits)
-        if axis is None or any(v.shape[at] != v.aval.shape[at] for v, at in axis.items()):
+        blocks = start.aval.shape[first] // start.shape[first] if region.on_logits else 1
+        if not axis or any(
+            v.aval.shape[at] // v.shape[at] not in (1, blocks) for v, at in axis.items()
+        ):
             continue
-        sums = _sums(region.own, axis)
+        sums = tile_sums.find(region.own, axis)
         if any(node.outputs[0] not in axis and node.outputs[0] not in sums for node in region.own):
             continue
         # Each tile reads and writes all of the sums, so a smaller one would cost much time.
-        running = running_bytes(sums)
+        running = sum(total.nbytes for total in sums.values())
         most = widest // max(least, running) if widest >= _WORTH_SUMS * running else 0
-        common = math.gcd(*(value.shape[at] for value, at in axis.items()))
-        options += [_Cut(axis, n) for n in range(2, min(most, common) + 1) if not common % n]
-    return max(options, key=lambda cut: cut.tiles, default=None)
+        common = math.gcd(*(value.aval.shape[at] for value, at in axis.items()))
+        counts = (n for n in range(2, min(most, common) + 1) if not common % (n * blocks))
+        options += [_Cut(axis, count, blocks) for count in counts]
+    return max(options, key=lambda cut: (cut.tiles, -cut.blocks), default=None)
 
 
 class _Folding:
@@ -218,10 +209,14 @@ class _Folding:
         tiled = Tiled(
             **vars(dataclasses.replace(last, eqn=eqn, inputs=inputs, outputs=results)),
             whole=Program(inputs, nodes, results),
+            seed=region.seed,
             again={node for node in nodes if self._phase[node] < self._phase[members[0]]},
             axis=cut.axis,
             count=cut.tiles,
+            blocks=cut.blocks,
             kind=Tiling.LOGITS if region.on_logits else Tiling.SCORES,
+            sums=tile_sums.find(nodes, cut.axis),
+            gathered=tile_sums.gathered(region.seed, inputs, cut.axis) if region.on_logits else {},
         )
         return [tiled]
 
@@ -263,8 +258,7 @@ class _Folding:
 
 def _is_sound(tiled: Tiled, region: Region) -> bool:
     """No node may read a sum before it is complete, and no choice may be made twice."""
-    sums = set(tiled.sums)
-    reads_a_term = any(not sums.isdisjoint(node.inputs) for node in tiled.whole.nodes)
+    reads_a_term = any(v in tiled.sums for node in tiled.whole.nodes for v in node.inputs)
     # If it makes something again, that may differ from what the first run gave to others.
     is_steady = all(regions.may_run_twice(node, region) for node in tiled.whole.nodes)
     return not reads_a_term and (is_steady or not tiled.again)

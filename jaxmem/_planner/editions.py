@@ -121,6 +121,7 @@ LOGITS = 23
 FIRST, LATEST = 1, 23
 
 
-def retried(devices: int) -> tuple[int, ...]:
+def retried(devices: int, *, has_logits: bool) -> tuple[int, ...]:
     """Those by which the last release may have held a budget that the latest narrowly misses."""
-    return (21, 20, 19) if devices > 1 else (21, 19)  # On one device, 20 and 21 are the same.
+    older = (21, 20, 19) if devices > 1 else (21, 19)  # On one device, 20 and 21 are the same.
+    return (22, *older) if has_logits else older  # Without those, so are 22 and 23.

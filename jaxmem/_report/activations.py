@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from jaxmem._graph import primitives
 from jaxmem._graph.program import Node, Program, Value
+from jaxmem._graph.tiles import Tiled
 from jaxmem._planner.graph import Graph, Kind
 from jaxmem._planner.plans import GraphPlan, NestPlan, PairPlan
 from jaxmem._report import names
@@ -36,7 +37,7 @@ class Entry(NamedTuple):
 
 
 def ledger(before: GraphPlan, after: GraphPlan) -> list[Entry]:
-    """What `before` saves and `after` does not counts as recomputed."""
+    """What `before` saves and `after` does not counts as recomputed, unless it never waits."""
     return list(_entries(before, after, 1, 1, None))
 
 
@@ -60,6 +61,8 @@ def _entries(
     on_device, off_device = _saved(after)
     graph = after.schedule.graph
     choices = _choices(graph)
+    for value in _used_at_once(graph):
+        del wanted[value]
     for value in dict.fromkeys([*wanted, *on_device, *off_device]):
         kept, offloaded = on_device[value] * waiting, off_device[value] * waiting
         recomputed = max(wanted[value] * runs - kept - offloaded, 0)
@@ -84,6 +87,18 @@ def _entries(
                 counts = runs * part.count, waiting * part.waiting
                 yield from _entries(old.ranges[0].body, part.body, *counts, span or own)
                 first += part.count
+
+
+def _tiled(graph: Graph) -> list[Tiled]:
+    return [node for op in graph.ops if isinstance(node := op.source.nodes[0], Tiled)]
+
+
+def _used_at_once(graph: Graph) -> set[Value]:
+    """The values inside tiles that no later pass makes again."""
+    ops = _tiled(graph)
+    made = {value for op in ops for node in op.whole.nodes for value in node.outputs}
+    again = {value for op in ops for node in op.again for value in node.outputs}
+    return made.difference(again, graph.values)
 
 
 def _choices(graph: Graph) -> dict[Value, Node]:
@@ -137,6 +152,15 @@ def _summed(named: Iterable[tuple[str, Entry]]) -> tuple[Layer, ...]:
         for name, rows in groups.items()
         if any(itertools.chain(*rows))
     )
+
+
+def in_tiles(graph: Graph) -> Iterator[str]:
+    """Says which wide arrays exist only a tile at a time, once for each op."""
+    for op in _tiled(graph):
+        (wide,), where = op.seed.outputs, names.source_line(op.seed)
+        yield f"In {op.count} tiles: {wide.aval.dtype.name}{list(wide.shape)} from {where}."
+    for body in (body for loop in graph.pairs + graph.nests for body in loop.bodies):
+        yield from in_tiles(body)
 
 
 def unplanned(entries: list[Entry], peak: int) -> tuple[str, ...]:

@@ -16,6 +16,16 @@ def merged(array: Any, form: Form) -> Any:
     return _reshape(array, shape, sharding_of(jax.typeof(array), form))
 
 
+def parted(array: Any, axis: int, outer: int) -> Any:
+    """With that axis as two, of which the first has `outer` elements and all of its sharding."""
+    shape, sharding = list(array.shape), jax.typeof(array).sharding
+    shape[axis : axis + 1] = outer, shape[axis] // outer
+    partitions = list(sharding.spec.partitions)
+    partitions.insert(axis + 1, None)
+    spec = sharding.spec.update(partitions=tuple(partitions))
+    return _reshape(array, tuple(shape), sharding.update(spec=spec))
+
+
 def sharding_of(aval: Any, form: Form) -> Any:
     """That of the merged array."""
     spec = aval.sharding.spec

@@ -1,0 +1,83 @@
+"""Traces the sums over a loop's tiles, and the gathers before it. See `_graph/tile_sums.py`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jaxmem._graph.program import Value
+from jaxmem._graph.tile_sums import Split, Sum, ways, without
+from jaxmem._rewrite.replay import with_params
+from jaxmem._rewrite.substitutes import Substitute
+
+
+def running_type(total: Sum) -> Any:
+    """Of the array in which the terms add up."""
+    aval = total.node.outputs[0].aval.update(dtype=total.dtype)
+    if not total.operands:
+        return aval
+    shape = ways(total.node.inputs[0], total.terms[:1]), *aval.shape
+    return aval.update(shape=shape, sharding=_typed(aval, total.terms))
+
+
+def term(total: Sum, operands: Sequence[Any], form: Substitute) -> Any:
+    """One tile's part of the sum, which is not rounded to 16 bits on its way."""
+    node = total.node
+    if node.name == "reduce_sum":
+        operands = [operands[0].astype(total.dtype)]
+    elif isinstance(node.eqn.params["precision"], tuple | None):  # An algorithm has its own types.
+        node = with_params(node, preferred_element_type=total.dtype)
+    if not total.operands:
+        return form(node, operands)[0].astype(total.dtype)
+
+    def local(*shards: Any) -> Any:
+        params = node.eqn.params | (
+            {"out_sharding": None} if "out_sharding" in node.eqn.params else {}
+        )
+        return node.eqn.primitive.bind(*shards, **params).astype(total.dtype)[None]
+
+    mesh = node.inputs[0].sharding.mesh
+    return jax.shard_map(
+        local,
+        mesh=mesh,
+        in_specs=tuple(map(_spec, total.operands)),
+        out_specs=_spec(total.terms),
+        axis_names=frozenset(mesh.axis_names) - frozenset(mesh.manual_axes),
+        check_vma=False,
+    )(*map(_retyped, operands, total.operands))
+
+
+def finished(total: Sum, running: Any) -> Any:
+    aval = total.node.outputs[0].aval
+    result = running.astype(aval.dtype)
+    if not total.operands:
+        return result
+    return jax.lax.reduce_sum(
+        result, (0,), out_sharding=aval.sharding if any(aval.sharding.spec) else None
+    )
+
+
+def gathered(value: Value, array: Any, split: Split) -> Any:
+    array, mesh = _retyped(array, split), value.sharding.mesh
+    if not mesh.auto_axes:
+        return array
+    automatic = _spec(without(split, {*mesh.explicit_axes}))
+    return jax.lax.with_sharding_constraint(array, NamedSharding(mesh, automatic))
+
+
+def _spec(split: Split) -> PartitionSpec:
+    return PartitionSpec(*(names or None for names in split))
+
+
+def _typed(aval: Any, split: Split) -> Any:
+    """What a type shows of that split."""
+    mesh = aval.sharding.mesh
+    hidden = {name for names in split for name in names} - {*mesh.explicit_axes}
+    return aval.sharding.update(spec=_spec(without(split, hidden)))
+
+
+def _retyped(array: Any, split: Split) -> Any:
+    aval = jax.typeof(array)
+    is_explicit = aval.sharding.mesh.explicit_axes
+    return jax.sharding.reshard(array, _typed(aval, split)) if is_explicit else array
