@@ -25,6 +25,7 @@ LARGE = {"width": 1024, "heads": 16, "length": 512, "batch": 16, "dtype": jnp.bf
 MODELS = {  # For a CPU, and for a GPU.
     "gpt": (models.GPT(), models.GPT(6, **LARGE)),
     "gpt-scanned": (models.GPT(scanned=True), models.GPT(6, **LARGE, scanned=True)),
+    "gpt-vocabulary": (models.GPT(vocabulary=8192), models.GPT(6, **LARGE, vocabulary=50304)),
     "resnet": (models.ResNet(), models.ResNet(channels=64, batch=128, side=56)),
     "encoder-decoder": (models.EncoderDecoder(), models.EncoderDecoder(3, **LARGE)),
     "deep-mlp": (models.DeepMLP(), models.DeepMLP(width=1024, batch=32768, dtype=jnp.bfloat16)),
@@ -67,8 +68,10 @@ def candidates(model: Any, args: Any, options: argparse.Namespace) -> list[Row]:
             except jaxmem.BudgetError as error:
                 print(f"jaxmem ({means}) misses {budget:_} bytes; it needs {error.lowest_bytes:_}")
 
-    seen = set()
-    for name, wrap in HAND.items():
+    seen, policies = set(), HAND
+    if options.model == "gpt-vocabulary":
+        policies = HAND | {"per block, chunked loss": models.chunked}
+    for name, wrap in policies.items():
         rows.append(Row(name, name, jit(models.gradient(model, wrap))))
         budget = measure.peak_bytes(rows[-1].step, *args)
         if budget not in seen:

@@ -26,6 +26,11 @@ def nested(block: Callable[..., Any]) -> Callable[..., Any]:
     return jax.checkpoint(block)
 
 
+def chunked(block: Callable[..., Any]) -> Callable[..., Any]:
+    """A checkpoint on each block, and the GPT makes its logits for one example at a time."""
+    return jax.checkpoint(block)
+
+
 def through(block: Callable[..., Any], x: Any, weights: Any, wrap: Wrap) -> Any:
     """Applies the blocks: unrolled if `weights` is a list, and else in a scan."""
     is_list = isinstance(weights, list)
@@ -109,8 +114,14 @@ class GPT:
     def loss(self, params: Any, tokens: jax.Array, wrap: Wrap = unwrapped) -> jax.Array:
         x = params["tokens"][tokens[:, :-1]] + params["positions"]
         x = through(self.block, x, params["blocks"], wrap)
-        logits = (_layer_norm(x, params["norm"]) @ params["head"]).astype(jnp.float32)
-        return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
+
+        def losses(x: jax.Array, tokens: jax.Array) -> jax.Array:
+            logits = (_layer_norm(x, params["norm"]) @ params["head"]).astype(jnp.float32)
+            return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[..., 1:])
+
+        if wrap is chunked:
+            return jax.lax.map(lambda both: jax.checkpoint(losses)(*both), (x, tokens)).mean()
+        return losses(x, tokens).mean()
 
 
 @dataclasses.dataclass(frozen=True)

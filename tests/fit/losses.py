@@ -71,7 +71,7 @@ def clipped_policy(logits, labels):
 
 def by_position(logits, labels):
     places = (jax.lax.broadcasted_iota("int32", logits.shape, axis) for axis in range(3))
-    return -jax.nn.log_sigmoid(jnp.where(sum(places) % 5 == 0, logits, -logits)).mean()
+    return -jax.nn.log_sigmoid(jnp.where(sum(places) & 5 == 0, logits, -logits)).mean()
 
 
 ONE_PASS = (
