@@ -42,7 +42,7 @@ def follow(
     """Where each value has that axis of `start`. None if a node mixes the axis's parts.
 
     The nodes give the same for the n-th part of each such axis as they do for the whole. But on
-    logits a node may also sum over the axis, and then gives a term of its result for each part.
+    logits a node may also reduce the axis, and then gives a term of its result for each part.
     """
     links: dict[_Axis, list[_Axis]] = collections.defaultdict(list)
     mixed: set[_Axis] = set()
@@ -81,8 +81,8 @@ def follow(
 
 
 def _sums(node: Node) -> Iterator[tuple[tuple[int, int], tuple[int, int]]]:
-    """The axes that it sums over together, each as an operand's place and an axis of that."""
-    if node.name == "reduce_sum":
+    """The axes that it reduces together, each as an operand's place and an axis of that."""
+    if node.name in _REDUCTIONS:
         yield from (((0, at), (0, at)) for at in node.eqn.params["axes"])
     elif node.name == "dot_general":
         left, right = node.eqn.params["dimension_numbers"][0]

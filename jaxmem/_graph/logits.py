@@ -1,6 +1,6 @@
 """Finds where a matmul's wide result is reduced row by row, as logits are to a loss.
 
-A hidden layer is no such region, since a matmul narrows it again in the same pass.
+A hidden layer is no such region, since a weight narrows it again in the same pass.
 """
 
 import dataclasses
@@ -48,7 +48,7 @@ def _add_wide_ops(region: Region, wiring: Wiring) -> bool:
 
 
 def _can_hold(region: Region, node: Node) -> bool:
-    if node.name == "dot_general" and not node.level:
+    if node.name == "dot_general" and not node.level and not regions.is_batched(node):
         left, right = map(region.is_wide, node.inputs)
         return left == right
     return axes.is_known(node, on_logits=True) and not primitives.is_rounding(node)

@@ -18,12 +18,12 @@ def priced(
     graph = lower(*_apart(tiled))
     reruns = {at for at, inner in enumerate(graph.ops) if not inner.phase}
     measured = timeline.measure(schedule.build(graph, reruns))
-    ends = [value for value in (*tiled.inputs, *tiled.outputs) if value in tiled.axis]
-    starts = (tiled.count - 1) * len(measured.spans.keys() - graph.inputs)
+    ends = [value for value in (*tiled.inputs, *tiled.outputs) if value in tiled.cut.axis]
+    starts = (tiled.cut.count - 1) * len(measured.spans.keys() - graph.inputs)
     seconds = float(measured.clock[-1]) + starts * rates.op_seconds
     seconds += 2 * sum(value.nbytes for value in ends) / rates.memory_bytes
     running = sum(total.nbytes for total in tiled.sums.values())
-    seconds += 2 * tiled.count * running / rates.memory_bytes
+    seconds += 2 * tiled.cut.count * running / rates.memory_bytes
     seconds += graph.overlap_seconds if tiled.kind == Tiling.LOGITS else 0  # Nothing hides them.
     gathered = sum(
         value.aval.size * value.aval.dtype.itemsize // tile_sums.ways(value, split)
@@ -34,7 +34,7 @@ def priced(
         seconds=seconds,
         least_seconds=seconds,
         flops=sum(inner.flops for inner in graph.ops),
-        workspace=op.workspace + int(measured.nbytes.max()) // tiled.count + running + gathered,
+        workspace=op.workspace + int(measured.nbytes.max()) // tiled.cut.count + running + gathered,
         repeatable=op.repeatable and tiled.kind == Tiling.SCORES,  # Others may hold an `argmax`.
     )
 

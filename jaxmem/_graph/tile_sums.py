@@ -21,7 +21,7 @@ Split = list[tuple[str, ...]]
 @dataclasses.dataclass(frozen=True)
 class Sum:
     node: Node
-    """A matmul or a `reduce_sum`."""
+    """A matmul or a reduction. A maximum, say, is put together just as a sum is."""
     operands: Sequence[Split] = ()
     """How they are split to make a term. Empty if no device has terms of its own."""
     terms: Split = dataclasses.field(default_factory=list)
@@ -53,7 +53,7 @@ def _sum(node: Node) -> Sum:
         return Sum(node)
     splits = [split_of(value) for value in node.inputs]
     batches: Sequence[Sequence[int]]
-    if node.name == "reduce_sum":
+    if node.name != "dot_general":
         summed, batches = [node.eqn.params["axes"]], [()]
     else:
         summed, batches = node.eqn.params["dimension_numbers"]

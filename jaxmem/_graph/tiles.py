@@ -6,21 +6,19 @@ unless it is in the same op. On scores no sum is split, so each element is compu
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from itertools import groupby
-from typing import NamedTuple
 
 from jax.extend import core
 
-from jaxmem._graph import aliases, axes, logits, lookups, primitives, regions, tile_sums
+from jaxmem._graph import aliases, logits, lookups, primitives, regions, tile_cuts, tile_sums
 from jaxmem._graph.program import Node, Program, Value
 from jaxmem._graph.regions import Region
+from jaxmem._graph.tile_cuts import Cut
 from jaxmem._graph.tile_sums import Split, Sum
 from jaxmem._planner.graph import Kind, Tiling
 
 _tiles_p = core.Primitive("tiles")  # It only names the op, and is never bound.
-_WORTH_SUMS = 4  # Times their bytes that the widest array must have.
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
@@ -31,20 +29,10 @@ class Tiled(Node):
     """Its region's first matmul."""
     again: Set[Node]
     """Those of its nodes that belong to an earlier pass."""
-    axis: Mapping[Value, int]
-    """Where each value is cut. Any other is the same for all tiles, or is one of its `sums`."""
-    count: int
-    blocks: int
-    """How many devices share the axis. A tile has a part of each one's block."""
+    cut: Cut
     kind: Tiling
     sums: Mapping[Value, Sum]
     gathered: Mapping[Value, Split]
-
-
-class _Cut(NamedTuple):
-    axis: Mapping[Value, int]
-    tiles: int
-    blocks: int
 
 
 def least_bytes(platform: str) -> int:
@@ -86,36 +74,13 @@ def fold(
         return given
     folding, taken = _Folding(program, phase), set[Node]()
     for region in found:
-        cut = _cut(region, least) if taken.isdisjoint(region.own) else None
+        cut = tile_cuts.choose(region, least) if taken.isdisjoint(region.own) else None
         if cut and not any(is_barred(v) for n in region.own for v in n.outputs if v in cut.axis):
             if folding.overlaps(region):
                 folding = _Folding(*folding.result())
             if folding.add(region, cut) or not region.on_logits:
                 taken |= region.own
     return folding.result() if taken else given
-
-
-def _cut(region: Region, least: int) -> _Cut | None:
-    """Along the axis that gives the most tiles. That of scores has to be whole on each device."""
-    (start,), (_, (batch, _)) = region.seed.outputs, region.seed.eqn.params["dimension_numbers"]
-    widest, options = max(node.outputs[0].nbytes for node in region.own), []
-    for first in range(start.aval.ndim if region.on_logits else len(batch)):
-        axis = axes.follow(region.own | region.borrowed, start, first, on_logits=region.on_logits)
-        blocks = start.aval.shape[first] // start.shape[first] if region.on_logits else 1
-        if not axis or any(
-            v.aval.shape[at] // v.shape[at] not in (1, blocks) for v, at in axis.items()
-        ):
-            continue
-        sums = tile_sums.find(region.own, axis)
-        if any(node.outputs[0] not in axis and node.outputs[0] not in sums for node in region.own):
-            continue
-        # Each tile reads and writes all of the sums, so a smaller one would cost much time.
-        running = sum(total.nbytes for total in sums.values())
-        most = widest // max(least, running) if widest >= _WORTH_SUMS * running else 0
-        common = math.gcd(*(value.aval.shape[at] for value, at in axis.items()))
-        counts = (n for n in range(2, min(most, common) + 1) if not common % (n * blocks))
-        options += [_Cut(axis, count, blocks) for count in counts]
-    return max(options, key=lambda cut: (cut.tiles, -cut.blocks), default=None)
 
 
 class _Folding:
@@ -144,7 +109,7 @@ class _Folding:
         spans = map(self._span, self._groupings(region)[0])
         return any(at in self._replaced for span in spans for at in span)
 
-    def add(self, region: Region, cut: _Cut) -> bool:
+    def add(self, region: Region, cut: Cut) -> bool:
         """Does nothing, and says so, unless all of the region's passes can be folded."""
         leaving = self._leaving(region)
         if any(region.is_wide(value) or value.has_pending_sum for value in leaving):
@@ -154,7 +119,7 @@ class _Folding:
         return any(self._add(groups, region, leaving, cut) for groups in self._groupings(region))
 
     def _add(
-        self, groups: Iterable[Sequence[Node]], region: Region, leaving: Set[Value], cut: _Cut
+        self, groups: Iterable[Sequence[Node]], region: Region, leaving: Set[Value], cut: Cut
     ) -> bool:
         replaced: dict[int, list[Node]] = {}
         moved: dict[Node, int] = {}
@@ -182,7 +147,7 @@ class _Folding:
         }
 
     def _tiled(
-        self, members: Sequence[Node], region: Region, leaving: Set[Value], cut: _Cut
+        self, members: Sequence[Node], region: Region, leaving: Set[Value], cut: Cut
     ) -> list[Tiled]:
         """The op for `members`, unless they only prepare for a later pass.
 
@@ -211,9 +176,7 @@ class _Folding:
             whole=Program(inputs, nodes, results),
             seed=region.seed,
             again={node for node in nodes if self._phase[node] < self._phase[members[0]]},
-            axis=cut.axis,
-            count=cut.tiles,
-            blocks=cut.blocks,
+            cut=cut,
             kind=Tiling.LOGITS if region.on_logits else Tiling.SCORES,
             sums=tile_sums.find(nodes, cut.axis),
             gathered=tile_sums.gathered(region.seed, inputs, cut.axis) if region.on_logits else {},

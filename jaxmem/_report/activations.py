@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -158,7 +159,8 @@ def in_tiles(graph: Graph) -> Iterator[str]:
     """Says which wide arrays exist only a tile at a time, once for each op."""
     for op in _tiled(graph):
         (wide,), where = op.seed.outputs, names.source_line(op.seed)
-        yield f"In {op.count} tiles: {wide.aval.dtype.name}{list(wide.shape)} from {where}."
+        count = math.ceil(op.cut.units / op.cut.size)
+        yield f"In {count} tiles: {wide.aval.dtype.name}{list(wide.shape)} from {where}."
     for body in (body for loop in graph.pairs + graph.nests for body in loop.bodies):
         yield from in_tiles(body)
 

@@ -4,12 +4,20 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxmem._graph.program import Value
 from jaxmem._graph.tile_sums import Split, Sum, ways, without
 from jaxmem._rewrite.replay import with_params
 from jaxmem._rewrite.substitutes import Substitute
+
+_OTHERS: dict[str, tuple[Any, Any]] = {
+    "reduce_and": (jax.lax.bitwise_and, jax.lax.reduce_and),
+    "reduce_max": (jax.lax.max, jax.lax.reduce_max),
+    "reduce_min": (jax.lax.min, jax.lax.reduce_min),
+    "reduce_or": (jax.lax.bitwise_or, jax.lax.reduce_or),
+}
 
 
 def running_type(total: Sum) -> Any:
@@ -24,7 +32,7 @@ def running_type(total: Sum) -> Any:
 def term(total: Sum, operands: Sequence[Any], form: Substitute) -> Any:
     """One tile's part of the sum, which is not rounded to 16 bits on its way."""
     node = total.node
-    if node.name == "reduce_sum":
+    if node.name != "dot_general":
         operands = [operands[0].astype(total.dtype)]
     elif isinstance(node.eqn.params["precision"], tuple | None):  # An algorithm has its own types.
         node = with_params(node, preferred_element_type=total.dtype)
@@ -48,11 +56,20 @@ def term(total: Sum, operands: Sequence[Any], form: Substitute) -> Any:
     )(*map(_retyped, operands, total.operands))
 
 
+def added(total: Sum, running: Any, new: Any, start: Any) -> Any:
+    """`running` is zeros for the tile whose `start` is 0."""
+    if total.node.name not in _OTHERS:
+        return running + new
+    return jnp.where(start == 0, new, _OTHERS[total.node.name][0](running, new))
+
+
 def finished(total: Sum, running: Any) -> Any:
     aval = total.node.outputs[0].aval
     result = running.astype(aval.dtype)
     if not total.operands:
         return result
+    if total.node.name in _OTHERS:
+        return _OTHERS[total.node.name][1](result, (0,))
     return jax.lax.reduce_sum(
         result, (0,), out_sharding=aval.sharding if any(aval.sharding.spec) else None
     )

@@ -123,7 +123,7 @@ def test_random_ops_on_the_logits_give_the_plain_gradient(seed, small_tiles):
     assert_close(*(ravel_pytree(each[1])[0] for each in (found, plain)))  # The bias may cancel.
 
 
-def test_a_metric_after_the_update_joins_the_loop(small_tiles):
+def test_metrics_after_the_update_join_the_loop(small_tiles):
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.sgd(0.1))
 
     def step(weights, x, labels):
@@ -134,10 +134,31 @@ def test_a_metric_after_the_update_joins_the_loop(small_tiles):
 
         gradients, logits = jax.grad(loss, has_aux=True)(weights)
         updates, _ = optimizer.update(gradients, optimizer.init(weights))
-        return optax.apply_updates(weights, updates), logits.argmax(-1)
+        extremes = logits.max((0, 1)), (logits + 9).min(), (logits > -9).all(), (logits > 3).any()
+        return optax.apply_updates(weights, updates), logits.argmax(-1), extremes
 
     args = inputs()
     assert heads_rerun(check(step, *args), step, *args) == 0
+
+
+@pytest.mark.parametrize("loss", slow_but([losses.by_position], [losses.by_position, losses.usual]))
+def test_rows_that_do_not_divide_leave_a_smaller_tile(loss, small_tiles):
+    def step(weights, x, labels):
+        lowest = (logits_of(weights, x) + 9).min((0, 1))
+        return jax.value_and_grad(model(loss))(weights, x, labels), lowest
+
+    check(step, *inputs(1, 191))
+
+
+def test_a_maximum_is_compared_with_the_very_logits_that_it_is_of(small_tiles):
+    """XLA's CPU compiler rounds a product and a sum once in some kernels, and twice in others."""
+
+    def gradient(loss):
+        return jax.grad(model(lambda logits, labels: loss(logits * 1.1 + 0.3, labels)))
+
+    fitted, args = jaxmem.fit(gradient(losses.with_a_live_maximum), "min"), inputs()
+    assert not has_whole_logits(fitted, *args)
+    assert_close(fitted(*args), jax.jit(gradient(losses.usual))(*args))
 
 
 def test_logits_that_are_returned_or_kept_stay_whole(small_tiles):

@@ -1,0 +1,63 @@
+"""Chooses the axis along which a region is cut into tiles, and their size."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping
+
+from jaxmem._graph import axes, tile_sums
+from jaxmem._graph.program import Value
+from jaxmem._graph.regions import Region
+
+_WORTH_SUMS = 4  # Times their bytes that the widest array must have.
+_WORTH_A_REST = 2  # Times the tiles that would divide evenly. The rest is compiled apart.
+
+
+@dataclasses.dataclass(frozen=True)
+class Cut:
+    axis: Mapping[Value, int]
+    """Where each value is cut. Any other is the same for all tiles, or is a sum over them."""
+    blocks: int
+    """How many devices share the axis. A tile has a part of each one's block."""
+    units: int
+    """Into how many equal parts each value's blocks divide. Reshapes give them other extents."""
+    size: int
+    """The units in a tile. Any that are left over make a smaller one."""
+
+    @property
+    def count(self) -> int:
+        """Of the whole tiles."""
+        return self.units // self.size
+
+
+def choose(region: Region, least_bytes: int) -> Cut | None:
+    """The one that gives the most tiles."""
+
+    def merit(cut: Cut) -> tuple[float, bool, int]:
+        is_even = not cut.units % cut.size
+        return cut.count / (1 if is_even else _WORTH_A_REST), is_even, -cut.blocks
+
+    (start,), (_, (batch, _)) = region.seed.outputs, region.seed.eqn.params["dimension_numbers"]
+    firsts = range(start.aval.ndim if region.on_logits else len(batch))
+    options = (cut for first in firsts for cut in _along(first, region, least_bytes))
+    return max(options, key=merit, default=None)
+
+
+def _along(first: int, region: Region, least_bytes: int) -> Iterator[Cut]:
+    """That axis of the seed's result. One of scores has to be whole on each device."""
+    (start,), made = region.seed.outputs, [node.outputs[0] for node in region.own]
+    axis = axes.follow(region.own | region.borrowed, start, first, on_logits=region.on_logits)
+    if axis is None:
+        return
+    sums = tile_sums.find(region.own, axis)
+    blocks = start.aval.shape[first] // start.shape[first] if region.on_logits else 1
+    units, rest = divmod(math.gcd(*(v.aval.shape[at] for v, at in axis.items())), blocks)
+    if rest or any(v.aval.shape[at] // v.shape[at] not in (1, blocks) for v, at in axis.items()):
+        return
+    widest, running = max(v.nbytes for v in made), sum(each.nbytes for each in sums.values())
+    if widest < _WORTH_SUMS * running or any(v not in axis and v not in sums for v in made):
+        return
+    # Each tile reads and writes all of the sums, so a smaller one would cost much time.
+    for count in range(2, min(widest // max(least_bytes, running), units) + 1):
+        cut = Cut(axis, blocks, units, math.ceil(units / count))
+        if cut.count > 1 and (region.on_logits or not units % count):
+            yield cut
