@@ -14,6 +14,8 @@ def summarise(solver: Solver, executable: Executable, budget: int | None) -> Pla
     given = _compat.open_jaxpr(problem.traced.lojax.jaxpr)[0].debug_info.arg_names
     paths = names.argument_paths(solver.program, given)
     ledger = activations.ledger(before, after)
+    if not solver.request.recompute:  # Beside tiles, some values just need not wait any more.
+        ledger = [entry._replace(recomputed=0) for entry in ledger]
     layers = activations.by_layer(ledger, solver.program, paths)
     device = problem.devices[0]
     least = solver.least_seconds if executable.plan else before.seconds

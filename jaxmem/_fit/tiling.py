@@ -41,10 +41,11 @@ def leanest(whole: Solver) -> Executable:
 
 
 def may_tile(whole: Solver, kind: Tiling) -> bool:
-    """Tiles may have to be made again, so they count as recomputing."""
     since = editions.LOGITS if kind == Tiling.LOGITS else editions.TILES
-    is_allowed = whole.request.recompute and whole.program_edition >= since
-    return is_allowed and tiles.may_apply(whole.program, whole.problem.devices[0].platform, kind)
+    is_allowed = whole.request.recompute or kind == Tiling.LOGITS  # Scores are always made twice.
+    if not is_allowed or whole.program_edition < since:
+        return False
+    return tiles.may_apply(whole.program, whole.problem.devices[0].platform, kind)
 
 
 def _solvers(whole: Solver) -> list[Solver]:
@@ -53,7 +54,9 @@ def _solvers(whole: Solver) -> list[Solver]:
     for kind in (Tiling.LOGITS, Tiling.SCORES):
         if may_tile(whole, kind):
             tiled = dataclasses.replace(whole, tiling=found[-1].tiling | kind)
-            found += [tiled] if kind in tiled.graph.tiling else []
+            reruns = any(op.again for op in tiles.ops_in(tiled.graph))
+            if kind in tiled.graph.tiling and (whole.request.recompute or not reruns):
+                found.append(tiled)
     return found
 
 

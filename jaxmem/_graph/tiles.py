@@ -11,12 +11,21 @@ from itertools import groupby
 
 from jax.extend import core
 
-from jaxmem._graph import aliases, logits, lookups, primitives, regions, tile_cuts, tile_sums
+from jaxmem._graph import (
+    aliases,
+    comparisons,
+    logits,
+    lookups,
+    primitives,
+    regions,
+    tile_cuts,
+    tile_sums,
+)
 from jaxmem._graph.program import Node, Program, Value
 from jaxmem._graph.regions import Region
 from jaxmem._graph.tile_cuts import Cut
 from jaxmem._graph.tile_sums import Split, Sum
-from jaxmem._planner.graph import Kind, Tiling
+from jaxmem._planner.graph import Graph, Kind, Tiling
 
 _tiles_p = core.Primitive("tiles")  # It only names the op, and is never bound.
 
@@ -49,6 +58,13 @@ def may_apply(program: Program, platform: str, kind: Tiling) -> bool:
 def kinds(folded: Program) -> Tiling:
     found = (node.kind for node in folded.nodes if isinstance(node, Tiled))
     return functools.reduce(Tiling.__or__, found, Tiling.NONE)
+
+
+def ops_in(graph: Graph, *, nested: bool = True) -> Iterator[Tiled]:
+    yield from (node for op in graph.ops if isinstance(node := op.source.nodes[0], Tiled))
+    for loop in graph.pairs + graph.nests if nested else ():
+        for body in loop.bodies:
+            yield from ops_in(body)
 
 
 def _find(program: Program, least: int, kind: Tiling) -> Iterator[Region]:
@@ -221,7 +237,12 @@ class _Folding:
 
 def _is_sound(tiled: Tiled, region: Region) -> bool:
     """No node may read a sum before it is complete, and no choice may be made twice."""
-    reads_a_term = any(v in tiled.sums for node in tiled.whole.nodes for v in node.inputs)
-    # If it makes something again, that may differ from what the first run gave to others.
-    is_steady = all(regions.may_run_twice(node, region) for node in tiled.whole.nodes)
-    return not reads_a_term and (is_steady or not tiled.again)
+    whole = tiled.whole
+    if any(value in tiled.sums for node in whole.nodes for value in node.inputs):
+        return False
+    if all(regions.may_run_twice(node, region) for node in whole.nodes):
+        return True
+    # The planner sees no tie in here. It might recompute an `x` outside, and save its `max(x)`.
+    made = {node.outputs[0] for node in whole.nodes}
+    is_closed = all(made.issuperset(chain[1:]) for chain in comparisons.chains(whole))
+    return is_closed and not tiled.again and not comparisons.thresholds(whole)

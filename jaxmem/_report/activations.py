@@ -6,9 +6,8 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from jaxmem._graph import primitives
+from jaxmem._graph import primitives, tiles
 from jaxmem._graph.program import Node, Program, Value
-from jaxmem._graph.tiles import Tiled
 from jaxmem._planner.graph import Graph, Kind
 from jaxmem._planner.plans import GraphPlan, NestPlan, PairPlan
 from jaxmem._report import names
@@ -90,13 +89,9 @@ def _entries(
                 first += part.count
 
 
-def _tiled(graph: Graph) -> list[Tiled]:
-    return [node for op in graph.ops if isinstance(node := op.source.nodes[0], Tiled)]
-
-
 def _used_at_once(graph: Graph) -> set[Value]:
     """The values inside tiles that no later pass makes again."""
-    ops = _tiled(graph)
+    ops = list(tiles.ops_in(graph, nested=False))
     made = {value for op in ops for node in op.whole.nodes for value in node.outputs}
     again = {value for op in ops for node in op.again for value in node.outputs}
     return made.difference(again, graph.values)
@@ -157,12 +152,10 @@ def _summed(named: Iterable[tuple[str, Entry]]) -> tuple[Layer, ...]:
 
 def in_tiles(graph: Graph) -> Iterator[str]:
     """Says which wide arrays exist only a tile at a time, once for each op."""
-    for op in _tiled(graph):
+    for op in tiles.ops_in(graph):
         (wide,), where = op.seed.outputs, names.source_line(op.seed)
         count = math.ceil(op.cut.units / op.cut.size)
         yield f"In {count} tiles: {wide.aval.dtype.name}{list(wide.shape)} from {where}."
-    for body in (body for loop in graph.pairs + graph.nests for body in loop.bodies):
-        yield from in_tiles(body)
 
 
 def unplanned(entries: list[Entry], peak: int) -> tuple[str, ...]:

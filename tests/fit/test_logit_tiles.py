@@ -161,6 +161,24 @@ def test_a_maximum_is_compared_with_the_very_logits_that_it_is_of(small_tiles):
     assert_close(fitted(*args), jax.jit(gradient(losses.usual))(*args))
 
 
+def test_a_tie_with_a_maximum_from_outside_keeps_the_logits_whole(small_tiles):
+    @jax.custom_vjp
+    def boosted(logits, other):
+        return logits
+
+    def backward(saved, cotangent):
+        other, most = saved
+        return jnp.where(other == most, 2 * cotangent, cotangent), None
+
+    boosted.defvjp(lambda logits, x: (logits, (x, x.max(-1, keepdims=True))), backward)
+
+    def loss(weights, x, labels, other):
+        return losses.usual(boosted(logits_of(weights, x), jnp.sin(other)), labels)
+
+    args = *inputs(), normal(5, BATCH, LENGTH, CLASSES)
+    assert "In " not in str(check(jax.grad(loss), *args, is_tiled=False).plan(*args))
+
+
 def test_logits_that_are_returned_or_kept_stay_whole(small_tiles):
     def loss(weights, x, labels):
         logits = checkpoint_name(logits_of(weights, x), "logits")
@@ -169,6 +187,16 @@ def test_logits_that_are_returned_or_kept_stay_whole(small_tiles):
     check(jax.grad(loss, has_aux=True), *inputs(), is_tiled=False)
     step = jax.grad(lambda *args: loss(*args)[0])
     check(step, *inputs(), is_tiled=False, policy=policies.keep(names="logits"))
+
+
+def test_without_recompute_there_are_only_tiles_that_are_made_once(small_tiles):
+    step, args = jax.value_and_grad(model(losses.indexed)), inputs()
+    plan = jaxmem.fit(step, "min", recompute=False).plan(*args)
+    fitted = jaxmem.fit(step, recompute=False, plan=plan)
+    assert not has_whole_logits(fitted, *args) and not plan.recomputed_bytes
+    assert_close(fitted(*args), jax.jit(step)(*args))
+    twice = jaxmem.fit(jax.value_and_grad(model(losses.perplexity)), "min", recompute=False)
+    assert has_whole_logits(twice, *args)
 
 
 def test_a_hidden_layer_is_not_tiled(small_tiles):
