@@ -29,12 +29,15 @@ def priced(
         value.aval.size * value.aval.dtype.itemsize // tile_sums.ways(value, split)
         for value, split in tiled.gathered.items()
     )
+    # The sums' results are written last, where the tiles were.
+    tile = int(measured.nbytes.max()) // tiled.cut.count
+    tile = max(tile - sum(value.nbytes for value in tiled.sums), 0)
     return dataclasses.replace(
         op,
         seconds=seconds,
         least_seconds=seconds,
         flops=sum(inner.flops for inner in graph.ops),
-        workspace=op.workspace + int(measured.nbytes.max()) // tiled.cut.count + running + gathered,
+        workspace=op.workspace + tile + running + gathered,
         repeatable=op.repeatable and tiled.kind == Tiling.SCORES,  # Others may hold an `argmax`.
     )
 
