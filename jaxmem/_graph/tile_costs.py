@@ -1,21 +1,22 @@
 """The time and the memory of a `Tiled` op."""
 
 import dataclasses
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Set
 
 from jaxmem._graph import tile_sums
 from jaxmem._graph.costs import Rates
 from jaxmem._graph.program import Node, Program
 from jaxmem._graph.tiles import Tiled
 from jaxmem._planner import schedule, timeline
-from jaxmem._planner.graph import Graph, Op, Tiling
+from jaxmem._planner.graph import Graph, Kind, Op, Tiling
+
+_Lower = Callable[[Program, dict[Node, int]], Graph]
 
 
-def priced(
-    op: Op, tiled: Tiled, lower: Callable[[Program, dict[Node, int]], Graph], rates: Rates
-) -> Op:
+def priced(op: Op, tiled: Tiled, lower: _Lower, rates: Rates) -> Op:
     """A tile takes its share of what the whole would, and is copied in and out."""
-    graph = lower(*_apart(tiled))
+    graph = lower(*_apart(tiled, tiled.again))
     reruns = {at for at, inner in enumerate(graph.ops) if not inner.phase}
     measured = timeline.measure(schedule.build(graph, reruns))
     ends = [value for value in (*tiled.inputs, *tiled.outputs) if value in tiled.cut.axis]
@@ -29,9 +30,11 @@ def priced(
         value.aval.size * value.aval.dtype.itemsize // tile_sums.ways(value, split)
         for value, split in tiled.gathered.items()
     )
+    whole = int(measured.nbytes.max())
+    if graph.fuses_freely and tiled.kind == Tiling.LOGITS and not tiled.again:
+        whole = min(whole, _fused_bytes(tiled, lower))
     # The sums' results are written last, where the tiles were.
-    tile = int(measured.nbytes.max()) // tiled.cut.count
-    tile = max(tile - sum(value.nbytes for value in tiled.sums), 0)
+    tile = max(whole // tiled.cut.count - sum(value.nbytes for value in tiled.sums), 0)
     return dataclasses.replace(
         op,
         seconds=seconds,
@@ -42,8 +45,16 @@ def priced(
     )
 
 
-def _apart(tiled: Tiled) -> tuple[Program, dict[Node, int]]:
-    """A copy in which no value leads to a node outside. What it makes again is its first phase."""
+def _fused_bytes(tiled: Tiled, lower: _Lower) -> int:
+    """With both passes in one loop, a GPU runs elementwise work again inside its readers."""
+    forward = set(itertools.takewhile(lambda node: not node.level, tiled.whole.nodes))
+    graph = lower(*_apart(tiled, forward))
+    reruns = {at for at, op in enumerate(graph.ops) if not op.phase and op.kind <= Kind.DEAR}
+    return int(timeline.measure(schedule.build(graph, reruns)).nbytes.max())
+
+
+def _apart(tiled: Tiled, first: Set[Node]) -> tuple[Program, dict[Node, int]]:
+    """A copy in which no value leads to a node outside, with those nodes as its first phase."""
     whole, phase = tiled.whole, {}
     copies = {value: dataclasses.replace(value, node=None) for value in whole.inputs}
     for node in whole.nodes:
@@ -51,6 +62,6 @@ def _apart(tiled: Tiled) -> tuple[Program, dict[Node, int]]:
         for value in node.outputs:
             copies[value] = dataclasses.replace(value, node=copy)
             copy.outputs.append(copies[value])
-        phase[copy] = int(node not in tiled.again)
+        phase[copy] = int(node not in first)
     inputs, outputs = ([copies[v] for v in ends] for ends in (whole.inputs, whole.outputs))
     return Program(inputs, list(phase), outputs), phase
