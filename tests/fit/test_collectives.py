@@ -71,6 +71,7 @@ def test_a_plan_has_the_gathers_that_it_was_stored_with(edition, constraints):
     assert_close(fitted(*args), jax.jit(gathering)(*args))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("edition", [19, 20])
 def test_a_near_miss_is_tried_by_each_edition_that_the_last_release_tried(edition, monkeypatch):
     compile_plan = Problem.compile
@@ -108,6 +109,7 @@ def test_the_matmuls_that_need_no_all_reduce_are_rerun_first():
     assert ours == theirs
 
 
+@pytest.mark.slow
 def test_gradients_that_are_constrained_as_they_lie_are_not_estimated_twice():
     model = Stack("data", np.array(jax.devices()[:4]), True, layers=16, batch=4, length=32)
     args = model.shapes()

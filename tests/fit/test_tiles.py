@@ -78,6 +78,7 @@ def test_a_budget_with_room_for_the_scores_keeps_them_whole(small_tiles):
     assert fitted.plan(*args).recomputed_bytes and has_whole_scores(fitted, *args)
 
 
+@pytest.mark.slow
 def test_tiles_get_a_second_try_if_the_whole_scores_need_far_more(small_tiles, monkeypatch):
     monkeypatch.setattr("jaxmem._fit.tiling._WORTH_TILES", 0)
     check(jax.grad(unrolled(attention)), *inputs())
