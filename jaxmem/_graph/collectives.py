@@ -6,7 +6,7 @@ from collections.abc import Container, Iterable, Mapping, Sequence, Set
 
 from jax.sharding import NamedSharding
 
-from jaxmem._graph import primitives
+from jaxmem._graph import primitives, shardings
 from jaxmem._graph.program import Node, Program, Value
 from jaxmem._planner.graph import Kind
 
@@ -160,8 +160,7 @@ def _is_known(*values: Value) -> bool:
 def _axes(value: Value) -> list[Axes]:
     """For each dimension, those that split it."""
     sizes = value.sharding.mesh.shape
-    entries = [*value.sharding.spec.partitions, *[None] * value.aval.ndim][: value.aval.ndim]
-    names = (entry if isinstance(entry, tuple) else (entry,) for entry in entries)
+    names = shardings.split_of(value)
     return [frozenset((n, sizes[n]) for n in these if sizes.get(n, 1) > 1) for these in names]
 
 

@@ -87,9 +87,8 @@ def batched(node: Node) -> Node:
     dims = params["dimension_numbers"]._replace(
         **dict(zip(fields, map(tuple, changes), strict=True))
     )
-    params = {**params, "dimension_numbers": dims, "indices_are_sorted": False}
-    eqn = node.eqn.replace(params=params)
-    return dataclasses.replace(node, eqn=eqn, inputs=[operand, column, *rest])
+    node = node.with_params(dimension_numbers=dims, indices_are_sorted=False)
+    return dataclasses.replace(node, inputs=[operand, column, *rest])
 
 
 _GATHER_FIELDS = (

@@ -84,6 +84,10 @@ class Node:
     def name(self) -> str:
         return self.eqn.primitive.name
 
+    def with_params(self, **params: Any) -> "Node":
+        """A copy whose equation has these in place of its own."""
+        return dataclasses.replace(self, eqn=self.eqn.replace(params=self.eqn.params | params))
+
     @property
     def operands(self) -> list[Value]:
         """The inputs that a body is given: all but a `cond`'s index."""

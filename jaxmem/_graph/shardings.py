@@ -6,6 +6,9 @@ from jax.sharding import NamedSharding
 
 from jaxmem._graph.program import Program, Value
 
+Split = list[tuple[str, ...]]
+"""For each axis of an array, the mesh axes that split it."""
+
 
 def from_types(program: Program) -> None:
     """Explicit sharding is part of a value's type."""
@@ -15,6 +18,12 @@ def from_types(program: Program) -> None:
                 mesh = value.aval.sharding.mesh
                 if mesh.explicit_axes and not mesh.auto_axes:
                     value.sharding = value.aval.sharding
+
+
+def split_of(value: Value) -> Split:
+    given = value.sharding.spec.partitions if isinstance(value.sharding, NamedSharding) else ()
+    entries = [*given, *[None] * value.aval.ndim][: value.aval.ndim]
+    return [(entry,) if isinstance(entry, str) else entry or () for entry in entries]
 
 
 def is_hidden(value: Value) -> bool:

@@ -13,9 +13,7 @@ from jax.sharding import NamedSharding
 
 from jaxmem._graph import primitives
 from jaxmem._graph.program import Node, Value
-
-Split = list[tuple[str, ...]]
-"""For each axis of an array, the mesh axes that split it."""
+from jaxmem._graph.shardings import Split, split_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,12 +75,6 @@ def gathered(seed: Node, inputs: Iterable[Value], axis: Mapping[Value, int]) -> 
     rows = {*sum(split_of(result)[:free] if left in axis else split_of(result)[free:], ())}
     shared = {value: split_of(value) for value in inputs if value not in axis}
     return {v: without(split, rows) for v, split in shared.items() if without(split, rows) != split}
-
-
-def split_of(value: Value) -> Split:
-    given = value.sharding.spec.partitions if isinstance(value.sharding, NamedSharding) else ()
-    entries = [*given, *[None] * value.aval.ndim][: value.aval.ndim]
-    return [(entry,) if isinstance(entry, str) else entry or () for entry in entries]
 
 
 def without(split: Split, names: Set[str]) -> Split:

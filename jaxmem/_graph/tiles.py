@@ -23,8 +23,9 @@ from jaxmem._graph import (
 )
 from jaxmem._graph.program import Node, Program, Value
 from jaxmem._graph.regions import Region
+from jaxmem._graph.shardings import Split
 from jaxmem._graph.tile_cuts import Cut
-from jaxmem._graph.tile_sums import Split, Sum
+from jaxmem._graph.tile_sums import Sum
 from jaxmem._planner.graph import Graph, Kind, Tiling
 
 _tiles_p = core.Primitive("tiles")  # It only names the op, and is never bound.
@@ -185,7 +186,9 @@ class _Folding:
             else:
                 inputs.append(value)
         nodes.sort(key=self._wiring.position.__getitem__)
-        last = max(reversed(members), key=lambda node: node.level * region.on_logits)
+        last = members[-1]
+        if region.on_logits:  # A metric can come after the gradient, whose level the op has.
+            last = max(reversed(members), key=lambda node: node.level)
         eqn = last.eqn.replace(primitive=_tiles_p, params={})
         tiled = Tiled(
             **vars(dataclasses.replace(last, eqn=eqn, inputs=inputs, outputs=results)),

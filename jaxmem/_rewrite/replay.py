@@ -1,7 +1,6 @@
 """Binds a program's equations again."""
 
 import contextlib
-import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -35,10 +34,6 @@ def bind(node: Node, operands: Sequence[Any]) -> list[Any]:
         result = primitive.bind(*operands, **primitive.get_bind_params(node.eqn.params))
     # In JAX 0.10, a `shard_map` gives a tree that cannot be indexed.
     return list(result) if primitive.multiple_results else [result]
-
-
-def with_params(node: Node, **params: Any) -> Node:
-    return dataclasses.replace(node, eqn=node.eqn.replace(params={**node.eqn.params, **params}))
 
 
 def bind_if_sound(

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxmem._graph.program import Value
-from jaxmem._graph.tile_sums import Split, Sum, ways, without
-from jaxmem._rewrite.replay import with_params
+from jaxmem._graph.shardings import Split
+from jaxmem._graph.tile_sums import Sum, ways, without
 from jaxmem._rewrite.substitutes import Substitute
 
 _OTHERS: dict[str, tuple[Any, Any]] = {
@@ -35,7 +35,7 @@ def term(total: Sum, operands: Sequence[Any], form: Substitute) -> Any:
     if node.name != "dot_general":
         operands = [operands[0].astype(total.dtype)]
     elif isinstance(node.eqn.params["precision"], tuple | None):  # An algorithm has its own types.
-        node = with_params(node, preferred_element_type=total.dtype)
+        node = node.with_params(preferred_element_type=total.dtype)
     if not total.operands:
         return form(node, operands)[0].astype(total.dtype)
 

@@ -12,7 +12,7 @@ from jaxmem._graph.program import Node, Value
 from jaxmem._graph.tile_cuts import Cut
 from jaxmem._graph.tiles import Tiled
 from jaxmem._rewrite import matrices, stacks, substitutes, tile_sums
-from jaxmem._rewrite.replay import Scope, as_a_rerun, as_written, bind, with_params
+from jaxmem._rewrite.replay import Scope, as_a_rerun, as_written, bind
 from jaxmem._rewrite.substitutes import Substitute
 from jaxmem._transfer.barrier import barrier
 
@@ -69,10 +69,10 @@ class _Tile:
         axis, (start, extent) = self.cut.axis[value], self.place(value)
         shape = list(node.eqn.params[_SHAPES[node.name]])
         shape[axis] = min(shape[axis], extent * self.cut.blocks)
-        node = with_params(node, **{_SHAPES[node.name]: tuple(shape)})
+        node = node.with_params(**{_SHAPES[node.name]: tuple(shape)})
         if node.name != "iota" or node.eqn.params["dimension"] != axis:
             return bind(node, operands)[0]
-        (counts,) = bind(with_params(node, dtype=np.dtype("int32")), [])
+        (counts,) = bind(node.with_params(dtype=np.dtype("int32")), [])
         skipped = value.aval.shape[axis] // self.cut.blocks - extent
         with as_written(node):
             return (start + counts + counts // extent * skipped).astype(value.aval.dtype)

@@ -25,6 +25,11 @@ def large_gpu_rules(gpu_rules, monkeypatch):
 
 
 @pytest.fixture
+def small_tiles(monkeypatch):
+    monkeypatch.setattr("jaxmem._graph.tiles.least_bytes", lambda platform: 2**12)
+
+
+@pytest.fixture
 def drift():
     """An identity that gives slightly less at each further run in a program.
 

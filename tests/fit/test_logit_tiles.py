@@ -28,11 +28,6 @@ from tests.support import assert_close, normal, peak, temporaries
 BATCH, LENGTH, WIDTH, CLASSES = 8, 24, 4, 128
 
 
-@pytest.fixture
-def small_tiles(monkeypatch):
-    monkeypatch.setattr("jaxmem._graph.tiles.least_bytes", lambda platform: 2**12)
-
-
 def inputs(batch=BATCH, length=LENGTH, width=WIDTH, classes=CLASSES, dtype=jnp.float32):
     weights = {
         "layer": normal(0, width, width, dtype=dtype) / width**0.5,

@@ -26,11 +26,6 @@ BATCH, HEADS, LENGTH, WIDTH = 4, 4, 64, 16
 SCORES = BATCH, HEADS, LENGTH, LENGTH
 
 
-@pytest.fixture
-def small_tiles(monkeypatch):
-    monkeypatch.setattr("jaxmem._graph.tiles.least_bytes", lambda platform: 2**12)
-
-
 def attention(x, w, change=jax.nn.softmax):
     q = (x @ w).reshape(*x.shape[:2], HEADS, -1)
     shares = change(jnp.einsum("bqhd,bkhd->bhqk", q, jnp.sin(q)))
