@@ -38,7 +38,8 @@ def choose(region: Region, least_bytes: int) -> Cut | None:
 
     (start,), (_, (batch, _)) = region.seed.outputs, region.seed.eqn.params["dimension_numbers"]
     firsts = range(start.aval.ndim if region.on_logits else len(batch))
-    options = (cut for first in firsts for cut in _along(first, region, least_bytes))
+    long = (first for first in firsts if start.aval.shape[first] > 1)
+    options = (cut for first in long for cut in _along(first, region, least_bytes))
     return max(options, key=merit, default=None)
 
 
