@@ -22,10 +22,12 @@ from benchmarks.h100 import on_h100
 from jaxmem import device
 
 LARGE = {"width": 1024, "heads": 16, "length": 512, "batch": 16, "dtype": jnp.bfloat16}
+LONG = {"length": 8192, "batch": 1}
 MODELS = {  # For a CPU, and for a GPU.
     "gpt": (models.GPT(), models.GPT(6, **LARGE)),
     "gpt-scanned": (models.GPT(scanned=True), models.GPT(6, **LARGE, scanned=True)),
     "gpt-vocabulary": (models.GPT(vocabulary=8192), models.GPT(6, **LARGE, vocabulary=50304)),
+    "gpt-long": (models.GPT(4, batch=1, length=2048), models.GPT(6, **LARGE | LONG)),
     "resnet": (models.ResNet(), models.ResNet(channels=64, batch=128, side=56)),
     "encoder-decoder": (models.EncoderDecoder(), models.EncoderDecoder(3, **LARGE)),
     "deep-mlp": (models.DeepMLP(), models.DeepMLP(width=1024, batch=32768, dtype=jnp.bfloat16)),
@@ -41,6 +43,10 @@ HAND = {
     ),
     "checkpoint per block": jax.checkpoint,
     "checkpoint, nested": models.nested,
+}
+REWRITTEN = {  # What one would write for that model alone.
+    "gpt-vocabulary": {"per block, chunked loss": models.chunked},
+    "gpt-long": {"per block, chunked queries": models.chunked_queries},
 }
 MEANS = {"both": {}, "recompute": {"offload": False}, "offload": {"recompute": False}}
 
@@ -68,10 +74,8 @@ def candidates(model: Any, args: Any, options: argparse.Namespace) -> list[Row]:
             except jaxmem.BudgetError as error:
                 print(f"jaxmem ({means}) misses {budget:_} bytes; it needs {error.lowest_bytes:_}")
 
-    seen, policies = set(), HAND
-    if options.model == "gpt-vocabulary":
-        policies = HAND | {"per block, chunked loss": models.chunked}
-    for name, wrap in policies.items():
+    seen = set()
+    for name, wrap in (HAND | REWRITTEN.get(options.model, {})).items():
         rows.append(Row(name, name, jit(models.gradient(model, wrap))))
         budget = measure.peak_bytes(rows[-1].step, *args)
         if budget not in seen:

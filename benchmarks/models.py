@@ -31,6 +31,11 @@ def chunked(block: Callable[..., Any]) -> Callable[..., Any]:
     return jax.checkpoint(block)
 
 
+def chunked_queries(block: Callable[..., Any]) -> Callable[..., Any]:
+    """A checkpoint on each block, and the GPT attends with 256 queries at a time."""
+    return jax.checkpoint(block)
+
+
 def through(block: Callable[..., Any], x: Any, weights: Any, wrap: Wrap) -> Any:
     """Applies the blocks: unrolled if `weights` is a list, and else in a scan."""
     is_list = isinstance(weights, list)
@@ -69,6 +74,8 @@ class GPT:
     vocabulary: int = 256
     scanned: bool = False
     dtype: Any = jnp.float32
+    chunk: int = dataclasses.field(default=0, repr=False)
+    """Of queries, if attention is written that way."""
 
     def init(self) -> Any:
         rng, width = np.random.default_rng(0), self.width
@@ -106,14 +113,30 @@ class GPT:
 
     def attend(self, *qkv: jax.Array, causal: bool) -> jax.Array:
         q, k, v = (part.reshape(*part.shape[:2], self.heads, -1) for part in qkv)
-        scores = jnp.einsum("bqhd,bkhd->bhqk", q, k) * q.shape[-1] ** -0.5
-        if causal:
-            scores = jnp.where(jnp.tril(jnp.ones((self.length, self.length), bool)), scores, -1e9)
-        return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(scores), v).reshape(qkv[0].shape)
+
+        def read(q: jax.Array, at: jax.Array | None = None) -> jax.Array:
+            scores = jnp.einsum("bqhd,bkhd->bhqk", q, k) * q.shape[-1] ** -0.5
+            if causal:
+                scores = jnp.where(self.causal_mask(at), scores, -1e9)
+            return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(scores), v)
+
+        if not self.chunk:
+            return read(q).reshape(qkv[0].shape)
+        chunks = q.reshape(len(q), -1, self.chunk, *q.shape[2:]).swapaxes(0, 1)
+        positions = jnp.arange(self.length).reshape(-1, self.chunk)
+        found = jax.lax.map(lambda both: jax.checkpoint(read)(*both), (chunks, positions))
+        return found.swapaxes(0, 1).reshape(qkv[0].shape)
+
+    def causal_mask(self, queries: jax.Array | None) -> jax.Array:
+        """For the queries at those positions, or else for all."""
+        if queries is None:
+            return jnp.tril(jnp.ones((self.length, self.length), bool))
+        return queries[:, None] >= jnp.arange(self.length)
 
     def loss(self, params: Any, tokens: jax.Array, wrap: Wrap = unwrapped) -> jax.Array:
         x = params["tokens"][tokens[:, :-1]] + params["positions"]
-        x = through(self.block, x, params["blocks"], wrap)
+        model = dataclasses.replace(self, chunk=256) if wrap is chunked_queries else self
+        x = through(model.block, x, params["blocks"], wrap)
 
         def losses(x: jax.Array, tokens: jax.Array) -> jax.Array:
             logits = (_layer_norm(x, params["norm"]) @ params["head"]).astype(jnp.float32)

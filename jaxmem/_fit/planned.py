@@ -136,8 +136,13 @@ class Planned:
         """
         memory = leanest.executable.memory
         is_near = memory.peak - budget <= _NEAR_MISS * memory.temporaries
-        devices, has_logits = len(self.problem.devices), tiling.may_tile(solver, Tiling.LOGITS)
-        for before in editions.retried(devices, has_logits=has_logits) if is_near else ():
+        has_masks = self.problem.structure(editions.LIFTED_MASKS - 1) is not solver.program
+        retried = editions.retried(
+            len(self.problem.devices),
+            has_logits=tiling.may_tile(solver, Tiling.LOGITS),
+            has_scores=has_masks or tiling.may_tile(solver, Tiling.SCORES),
+        )
+        for before in retried if is_near else ():
             earlier = dataclasses.replace(solver, edition=before, program_edition=before)
             outcome = self.solve(earlier, budget)
             if outcome.executable.memory.peak <= budget:

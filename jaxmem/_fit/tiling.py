@@ -45,7 +45,8 @@ def may_tile(whole: Solver, kind: Tiling) -> bool:
     is_allowed = whole.request.recompute or kind == Tiling.LOGITS  # Scores are always made twice.
     if not is_allowed or whole.program_edition < since:
         return False
-    return tiles.may_apply(whole.program, whole.problem.devices[0].platform, kind)
+    platform = whole.problem.devices[0].platform
+    return tiles.may_apply(whole.program, platform, kind, whole.program_edition)
 
 
 def _solvers(whole: Solver) -> list[Solver]:

@@ -13,14 +13,14 @@ _ELEMENTWISE = primitives.names(
     "reduce_precision rsqrt select_n sharding_constraint sin sqrt square stop_gradient sub tanh xor"
 )
 _REDUCTIONS = primitives.names("reduce_and reduce_max reduce_min reduce_or reduce_sum")
-_ON_SCORES = (
+_WITHOUT_SUMS = (
     _ELEMENTWISE
     | _REDUCTIONS
     | primitives.names("broadcast_in_dim dot_general iota reshape squeeze transpose")
 )
 _CHOICES = primitives.names("argmax argmin")
-_ON_LOGITS = (
-    _ON_SCORES
+_WITH_SUMS = (
+    _WITHOUT_SUMS
     | _CHOICES
     | lookups.NAMES
     | primitives.names("clamp concatenate log2 outer_product pad reshard sign slice")
@@ -29,20 +29,20 @@ _ON_LOGITS = (
 _Axis = tuple[Value, int]
 
 
-def is_known(node: Node, *, on_logits: bool) -> bool:
+def is_known(node: Node, *, splits_sums: bool) -> bool:
     """Stored plans depend on both lists."""
     if node.name == "reshape" and node.eqn.params["dimensions"]:
         return False
-    return node.name in (_ON_LOGITS if on_logits else _ON_SCORES)
+    return node.name in (_WITH_SUMS if splits_sums else _WITHOUT_SUMS)
 
 
 def follow(
-    nodes: Iterable[Node], start: Value, axis: int, *, on_logits: bool
+    nodes: Iterable[Node], start: Value, axis: int, *, splits_sums: bool
 ) -> dict[Value, int] | None:
     """Where each value has that axis of `start`. None if a node mixes the axis's parts.
 
-    The nodes give the same for the n-th part of each such axis as they do for the whole. But on
-    logits a node may also reduce the axis, and then gives a term of its result for each part.
+    The nodes give the same for the n-th part of each such axis as they do for the whole. With
+    `splits_sums` a node may also reduce the axis, and then gives a term for each part.
     """
     links: dict[_Axis, list[_Axis]] = collections.defaultdict(list)
     mixed: set[_Axis] = set()
@@ -53,7 +53,7 @@ def follow(
 
     for node in nodes:
         (result,), summed = node.outputs, set[tuple[int, int]]()
-        for (one, left), (other, right) in _sums(node) if on_logits else ():
+        for (one, left), (other, right) in _sums(node) if splits_sums else ():
             link((node.inputs[one], left), (node.inputs[other], right))
             summed |= {(one, left), (other, right)}
         for which, (operand, places) in enumerate(zip(node.inputs, _places(node), strict=True)):
@@ -64,7 +64,7 @@ def follow(
                     mixed.add((operand, at))
                 else:
                     link((operand, at), (result, place))
-        if not (on_logits and node.name == "iota"):  # Its parts differ only in where they start.
+        if not (splits_sums and node.name == "iota"):  # Its parts differ only in their start.
             mixed.update((result, at) for at in _made_whole(node))
 
     found, waiting = {start: axis}, [(start, axis)]

@@ -11,7 +11,7 @@ import numpy as np
 from jax.extend import core, source_info_util
 
 from jaxmem import _compat
-from jaxmem._graph import invariants, masks, primitives, purity, twins
+from jaxmem._graph import invariants, lifted_masks, masks, primitives, purity, twins
 from jaxmem._graph.program import Node, Program, Value
 
 _CALLS = {
@@ -64,6 +64,7 @@ class Flattener:
         mask_reach: int = 0,
         unmerged: Container[str] = (),
         marks_carries: bool = False,
+        sinks_masks: bool = False,
     ) -> None:
         """The ops that `unmerged` names keep a node each, though they are equal. With
         `marks_carries`, rules take the carries of an unrolled scan for its layers' inputs.
@@ -72,6 +73,7 @@ class Flattener:
         self._unrolls, self._merges_conds = unrolls, merges_conds
         self._repeats_kernels, self._mask_reach = repeats_kernels, mask_reach
         self._unmerged, self._marks_carries = unmerged, marks_carries
+        self._sinks_masks = sinks_masks
         self._conds: dict[Value, list[Node]] = {}  # By their index.
         self._rows: dict[Value, list[Value]] = {}  # Of what the unrolled scans have stacked.
         self._known: dict[Hashable, list[Value]] = {}
@@ -106,6 +108,8 @@ class Flattener:
             return self._unroll(eqn, inputs, context)
         if name == "scan":
             eqn, inputs = invariants.sink(eqn, inputs, passes_unit_axes=self._mask_reach > 0)
+        if name == "scan" and self._sinks_masks:
+            eqn, inputs = lifted_masks.sink(eqn, inputs)
         if name == "jit":
             inputs = self._constrain(inputs, eqn.params["in_shardings"], context)
             results = self.inline(eqn.params["jaxpr"], inputs, context)

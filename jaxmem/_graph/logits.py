@@ -6,7 +6,7 @@ A hidden layer is no such region, since a weight narrows it again in the same pa
 import dataclasses
 from collections.abc import Iterator, Sequence
 
-from jaxmem._graph import axes, primitives, regions
+from jaxmem._graph import axes, borrowing, primitives, regions
 from jaxmem._graph.program import Node, Program, Value
 from jaxmem._graph.regions import Region, Wiring
 from jaxmem._planner.graph import Kind
@@ -19,7 +19,7 @@ def find(program: Program, least_bytes: int) -> Iterator[Region]:
         return
     wiring, seen = Wiring(program), set[Node]()
     for seed in (seed for seed in seeds if seed not in seen):
-        wide = Region(seed, {seed}, set(), on_logits=True)
+        wide = Region(seed, {seed}, set(), splits_sums=True, on_logits=True)
         is_closed = _add_wide_ops(wide, wiring)
         seen.update(wide.own)
         if is_closed:
@@ -48,10 +48,8 @@ def _add_wide_ops(region: Region, wiring: Wiring) -> bool:
 
 
 def _can_hold(region: Region, node: Node) -> bool:
-    if node.name == "dot_general" and not node.level and not regions.is_batched(node):
-        left, right = map(region.is_wide, node.inputs)
-        return left == right
-    return axes.is_known(node, on_logits=True) and not primitives.is_rounding(node)
+    is_known = axes.is_known(node, splits_sums=True) and not primitives.is_rounding(node)
+    return is_known and not regions.narrows_at_once(node, region)
 
 
 def _sources(value: Value, region: Region, wiring: Wiring) -> Iterator[Node]:
@@ -62,7 +60,7 @@ def _sources(value: Value, region: Region, wiring: Wiring) -> Iterator[Node]:
     if node.name in primitives.VIEWS:
         for operand in node.inputs:
             yield from _sources(operand, region, wiring)
-    elif node.level and axes.is_known(node, on_logits=True):
+    elif node.level and axes.is_known(node, splits_sums=True):
         yield node
     else:  # Such as a teacher's logits.
         yield from regions.widening(value, region, wiring)
@@ -75,9 +73,8 @@ def _completed(wide: Region, parts: Sequence[Sequence[Node]], wiring: Wiring) ->
         return None
     if not all(_can_hold(wide, node) for node in between):
         return None
-    region = dataclasses.replace(wide, own=wide.own | between, borrowed=set())
-    regions.borrow(region, wiring)
-    return region
+    region = dataclasses.replace(wide, own=wide.own | between)
+    return dataclasses.replace(region, borrowed=borrowing.of_wide_arrays(region, wiring))
 
 
 def _between(own: set[Node], nodes: Sequence[Node]) -> Iterator[Node]:

@@ -28,6 +28,7 @@ def build(jaxpr: Any, edition: int = editions.LATEST) -> Program:
         mask_reach=masks.reach(edition),
         gradients_first=edition >= editions.PARTNERS,
         parts_pullbacks=edition >= editions.PULLBACKS,
+        sinks_masks=edition >= editions.LIFTED_MASKS,
     )
     program = builder.body(core.ClosedJaxpr(pruned, list(consts)), Context())
     numbers.mark(program)
@@ -83,6 +84,7 @@ class _Builder:
     mask_reach: int = 0
     gradients_first: bool = True
     parts_pullbacks: bool = False
+    sinks_masks: bool = False
 
     def flattener(self, *, unrolls: bool = False, unmerged: Container[str] = ()) -> Flattener:
         return Flattener(
@@ -92,6 +94,7 @@ class _Builder:
             merges_conds=self.joins_conds,
             repeats_kernels=self.repeats_kernels,
             mask_reach=self.mask_reach,
+            sinks_masks=self.sinks_masks,
         )
 
     def body(self, jaxpr: Any, context: Context) -> Program:

@@ -128,7 +128,9 @@ class Lowering:
         if self.platform == "gpu" and self.program_edition >= editions.NOISE:
             program, phase = aliases.rename(program, phase, noise.renamed)
         for tiling in self.tiling:
-            program, phase = tiles.fold(program, phase, self.platform, self._is_barred, tiling)
+            program, phase = tiles.fold(
+                program, phase, self.platform, self._is_barred, tiling, self.program_edition
+            )
         knows_splits = self.program_edition >= editions.SPLITS
         if knows_splits:
             program, phase = splits.expand(program, phase)

@@ -5,7 +5,7 @@ results, a `split` would be copied out at the next barrier.
 """
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from itertools import accumulate
 
 import jax
@@ -29,7 +29,7 @@ def expand(program: Program, phase: dict[Node, int]) -> tuple[Program, dict[Node
     stretch = dict(zip(program.nodes, accumulate(is_heavy), strict=True))
 
     def melts(node: Node) -> bool:
-        return can_be_sliced(node) and all(
+        return all(
             stretch[reader] == stretch[node]
             if phase[reader] == phase[node]
             else primitives.kind(reader) < Kind.HEAVY
@@ -37,7 +37,18 @@ def expand(program: Program, phase: dict[Node, int]) -> tuple[Program, dict[Node
             for reader in _through_views(part, readers)
         )
 
-    phase = {new: phase[n] for n in program.nodes for new in (slices(n) if melts(n) else [n])}
+    return sliced(program, phase, melts)
+
+
+def sliced(
+    program: Program, phase: dict[Node, int], is_chosen: Callable[[Node], bool]
+) -> tuple[Program, dict[Node, int]]:
+    """Copies, with slices for those splits."""
+    phase = {
+        new: phase[node]
+        for node in program.nodes
+        for new in (slices(node) if can_be_sliced(node) and is_chosen(node) else [node])
+    }
     return Program(program.inputs, list(phase), program.outputs), phase
 
 

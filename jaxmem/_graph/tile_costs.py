@@ -25,7 +25,8 @@ def priced(op: Op, tiled: Tiled, lower: _Lower, rates: Rates) -> Op:
     seconds += 2 * sum(value.nbytes for value in ends) / rates.memory_bytes
     running = sum(total.nbytes for total in tiled.sums.values())
     seconds += 2 * tiled.cut.count * running / rates.memory_bytes
-    seconds += graph.overlap_seconds if tiled.kind == Tiling.LOGITS else 0  # Nothing hides them.
+    if tiled.kind == Tiling.LOGITS or tiled.sums:
+        seconds += graph.overlap_seconds  # Nothing hides them.
     gathered = sum(
         value.aval.size * value.aval.dtype.itemsize // tile_sums.ways(value, split)
         for value, split in tiled.gathered.items()

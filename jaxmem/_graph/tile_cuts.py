@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from jaxmem._graph import axes, tile_sums
 from jaxmem._graph.program import Value
@@ -22,6 +22,8 @@ class Cut:
     """Into how many equal parts each value's blocks divide. Reshapes give them other extents."""
     size: int
     """The units in a tile. Any that are left over make a smaller one."""
+    sums: float
+    """The bytes of the sums over the tiles, as a share of the widest array's."""
 
     @property
     def count(self) -> int:
@@ -29,28 +31,41 @@ class Cut:
         return self.units // self.size
 
 
-def choose(region: Region, least_bytes: int) -> Cut | None:
-    """The one that gives the most tiles."""
+def choose(region: Region, least_bytes: int, is_barred: Callable[[Value], bool]) -> Cut | None:
+    """The one that gives the most tiles, of no value that `is_barred`.
+
+    On scores, sums count against that.
+    """
+    barred = [value for node in region.own for value in node.outputs if is_barred(value)]
+
+    def is_allowed(cut: Cut) -> bool:
+        return cut.axis.keys().isdisjoint(barred)
 
     def merit(cut: Cut) -> tuple[float, bool, int]:
         is_even = not cut.units % cut.size
-        return cut.count / (1 if is_even else _WORTH_A_REST), is_even, -cut.blocks
+        gain = cut.count / (1 if region.on_logits else 1 + cut.count * cut.sums)
+        return gain / (1 if is_even else _WORTH_A_REST), is_even, -cut.blocks
 
     (start,), (_, (batch, _)) = region.seed.outputs, region.seed.eqn.params["dimension_numbers"]
-    firsts = range(start.aval.ndim if region.on_logits else len(batch))
+    firsts = range(start.aval.ndim if region.splits_sums else len(batch))
     long = (first for first in firsts if start.aval.shape[first] > 1)
     options = (cut for first in long for cut in _along(first, region, least_bytes))
-    return max(options, key=merit, default=None)
+    if region.splits_sums and not region.on_logits:  # Stored plans fix the others' choice.
+        options = (cut for cut in options if is_allowed(cut))
+    best = max(options, key=merit, default=None)
+    return best if best and is_allowed(best) else None
 
 
 def _along(first: int, region: Region, least_bytes: int) -> Iterator[Cut]:
-    """That axis of the seed's result. One of scores has to be whole on each device."""
+    """That axis of the seed's result. Unless it `splits_sums`, it is whole on each device."""
     (start,), made = region.seed.outputs, [node.outputs[0] for node in region.own]
-    axis = axes.follow(region.own | region.borrowed, start, first, on_logits=region.on_logits)
+    axis = axes.follow(region.own | region.borrowed, start, first, splits_sums=region.splits_sums)
     if axis is None:
         return
     sums = tile_sums.find(region.own, axis)
-    blocks = start.aval.shape[first] // start.shape[first] if region.on_logits else 1
+    if not region.on_logits and any(v in sums for node in region.own for v in node.inputs):
+        return  # As a softmax does along the keys.
+    blocks = start.aval.shape[first] // start.shape[first] if region.splits_sums else 1
     units, rest = divmod(math.gcd(*(v.aval.shape[at] for v, at in axis.items())), blocks)
     if rest or any(v.aval.shape[at] // v.shape[at] not in (1, blocks) for v, at in axis.items()):
         return
@@ -59,6 +74,6 @@ def _along(first: int, region: Region, least_bytes: int) -> Iterator[Cut]:
         return
     # Each tile reads and writes all of the sums, so a smaller one would cost much time.
     for count in range(2, min(widest // max(least_bytes, running), units) + 1):
-        cut = Cut(axis, blocks, units, math.ceil(units / count))
-        if cut.count > 1 and (region.on_logits or not units % count):
+        cut = Cut(axis, blocks, units, math.ceil(units / count), running / widest)
+        if cut.count > 1 and (region.splits_sums or not units % count):
             yield cut

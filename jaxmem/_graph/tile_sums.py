@@ -71,8 +71,11 @@ def _sum(node: Node) -> Sum:
 def gathered(seed: Node, inputs: Iterable[Value], axis: Mapping[Value, int]) -> dict[Value, Split]:
     """The inputs that all tiles share but that are split as the rows are, and their new splits."""
     (left, _), (result,) = seed.inputs, seed.outputs
-    free = left.aval.ndim - len(seed.eqn.params["dimension_numbers"][0][0])
-    rows = {*sum(split_of(result)[:free] if left in axis else split_of(result)[free:], ())}
+    (summed, _), (batch, _) = seed.eqn.params["dimension_numbers"]
+    if axis[result] < len(batch):
+        return {}
+    free, whole = left.aval.ndim - len(summed), split_of(result)
+    rows = {*sum(whole[len(batch) : free] if left in axis else whole[free:], ())}
     shared = {value: split_of(value) for value in inputs if value not in axis}
     return {v: without(split, rows) for v, split in shared.items() if without(split, rows) != split}
 

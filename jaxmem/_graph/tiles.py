@@ -1,7 +1,7 @@
 """Folds each pass over a region into one op, which runs on a part of an axis at a time.
 
 The wide arrays then exist only as **tiles**. None is saved: a later pass makes its own again,
-unless it is in the same op. On scores no sum is split, so each element is computed as written.
+unless it is in the same op.
 """
 
 import dataclasses
@@ -18,6 +18,7 @@ from jaxmem._graph import (
     lookups,
     primitives,
     regions,
+    scores,
     tile_cuts,
     tile_sums,
 )
@@ -26,6 +27,7 @@ from jaxmem._graph.regions import Region
 from jaxmem._graph.shardings import Split
 from jaxmem._graph.tile_cuts import Cut
 from jaxmem._graph.tile_sums import Sum
+from jaxmem._planner import editions
 from jaxmem._planner.graph import Graph, Kind, Tiling
 
 _tiles_p = core.Primitive("tiles")  # It only names the op, and is never bound.
@@ -50,10 +52,11 @@ def least_bytes(platform: str) -> int:
     return 2**21 if platform == "cpu" else 2**27
 
 
-def may_apply(program: Program, platform: str, kind: Tiling) -> bool:
+def may_apply(program: Program, platform: str, kind: Tiling, edition: int) -> bool:
     """Whether it has such a region, at any depth. That is quicker to find than to `fold` it."""
     least = least_bytes(platform)
-    return any(next(_find(part, least, kind), None) for part in program.walk())
+    parts = (_prepared(p, dict.fromkeys(p.nodes, 0), least, kind, edition) for p in program.walk())
+    return any(next(_find(part, least, kind, edition), None) for part, _ in parts)
 
 
 def kinds(folded: Program) -> Tiling:
@@ -68,8 +71,20 @@ def ops_in(graph: Graph, *, nested: bool = True) -> Iterator[Tiled]:
             yield from ops_in(body)
 
 
-def _find(program: Program, least: int, kind: Tiling) -> Iterator[Region]:
-    return (logits if kind == Tiling.LOGITS else regions).find(program, least)
+def _prepared(
+    program: Program, phase: dict[Node, int], least: int, kind: Tiling, edition: int
+) -> tuple[Program, dict[Node, int]]:
+    """With ops in the forms that an axis can be followed through."""
+    if kind == Tiling.LOGITS:
+        return aliases.rename(program, phase, lookups.batched)
+    is_recent = edition >= editions.QUERIES
+    return scores.with_slices(program, phase, least) if is_recent else (program, phase)
+
+
+def _find(program: Program, least: int, kind: Tiling, edition: int) -> Iterator[Region]:
+    if kind == Tiling.LOGITS:
+        return logits.find(program, least)
+    return scores.find(program, least, splits_sums=edition >= editions.QUERIES)
 
 
 def fold(
@@ -78,21 +93,20 @@ def fold(
     platform: str,
     is_barred: Callable[[Value], bool],
     kind: Tiling,
+    edition: int,
 ) -> tuple[Program, dict[Node, int]]:
     """Returns copies. The same values are there or inside, but a value's `node` may not be.
 
     A region stays as it is if it makes a value that `is_barred`.
     """
     least, given = least_bytes(platform), (program, phase)
-    if kind == Tiling.LOGITS:
-        program, phase = aliases.rename(program, phase, lookups.batched)
-    found = list(_find(program, least, kind))
+    program, phase = _prepared(program, phase, least, kind, edition)
+    found = list(_find(program, least, kind, edition))
     if not found:
         return given
     folding, taken = _Folding(program, phase), set[Node]()
     for region in found:
-        cut = tile_cuts.choose(region, least) if taken.isdisjoint(region.own) else None
-        if cut and not any(is_barred(v) for n in region.own for v in n.outputs if v in cut.axis):
+        if taken.isdisjoint(region.own) and (cut := tile_cuts.choose(region, least, is_barred)):
             if folding.overlaps(region):
                 folding = _Folding(*folding.result())
             if folding.add(region, cut) or not region.on_logits:
@@ -179,7 +193,7 @@ class _Folding:
         for value in waiting:
             node = self._wiring.maker.get(value)
             is_ours = node in region.own and (value in results or value not in leaving)
-            if node and (is_ours or node in region.borrowed):
+            if node and (is_ours or _is_made_inside(node, region, cut)):
                 nodes.append(node)
                 waiting += (new := [v for v in dict.fromkeys(node.inputs) if v not in seen])
                 seen.update(new)
@@ -198,7 +212,7 @@ class _Folding:
             cut=cut,
             kind=Tiling.LOGITS if region.on_logits else Tiling.SCORES,
             sums=tile_sums.find(nodes, cut.axis),
-            gathered=tile_sums.gathered(region.seed, inputs, cut.axis) if region.on_logits else {},
+            gathered=tile_sums.gathered(region.seed, inputs, cut.axis),
         )
         return [tiled]
 
@@ -236,6 +250,14 @@ class _Folding:
                 live.append(node)
         phase = {node: self._phase[node] for node in reversed(live)}
         return Program(self._program.inputs, list(phase), self._program.outputs), phase
+
+
+def _is_made_inside(node: Node, region: Region, cut: Cut) -> bool:
+    """A mask that is the same for all tiles is made once, before them."""
+    if node not in region.borrowed:
+        return False
+    (value,) = node.outputs
+    return value in cut.axis or region.is_wide(value) or node.name in primitives.VIEWS
 
 
 def _is_sound(tiled: Tiled, region: Region) -> bool:

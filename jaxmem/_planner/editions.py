@@ -117,11 +117,16 @@ MAPPED_MASKS = 22
 """`_graph/masks.py` looks through several broadcasts. It goes by the edition of the program."""
 LOGITS = 23
 """`_graph/logits.py`, where the plan says so. It goes by the edition of the program."""
+QUERIES = 24
+"""Tiles of scores may split sums, as along the queries. It goes by the edition of the program."""
+LIFTED_MASKS = 24
+"""`_graph/lifted_masks.py`. It goes by the edition of the program."""
 
-FIRST, LATEST = 1, 23
+FIRST, LATEST = 1, 24
 
 
-def retried(devices: int, *, has_logits: bool) -> tuple[int, ...]:
+def retried(devices: int, *, has_logits: bool, has_scores: bool) -> tuple[int, ...]:
     """Those by which the last release may have held a budget that the latest narrowly misses."""
     older = (21, 20, 19) if devices > 1 else (21, 19)  # On one device, 20 and 21 are the same.
-    return (22, *older) if has_logits else older  # Without those, so are 22 and 23.
+    # Without logits, so are 22 and 23, and without scores 23 and 24.
+    return (23,) * has_scores + (22,) * has_logits + older

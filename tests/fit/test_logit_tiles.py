@@ -194,11 +194,16 @@ def test_without_recompute_there_are_only_tiles_that_are_made_once(small_tiles):
     assert has_whole_logits(twice, *args)
 
 
-def test_a_hidden_layer_is_not_tiled(small_tiles):
+@pytest.mark.parametrize("hidden", [7 * WIDTH, 32 * WIDTH])
+def test_only_a_very_wide_hidden_layer_is_tiled(hidden, small_tiles):
     def loss(weights, x, labels):
         return (jnp.tanh(logits_of(weights, x)) @ weights["head"].T).var()
 
-    check(jax.grad(loss), *inputs(), is_tiled=False)
+    step, args = jax.grad(loss), inputs(32, classes=hidden)
+    fitted = jaxmem.fit(step, "min", offload=False)
+    is_whole = has_whole_logits(fitted, *args, elements=32 * LENGTH * hidden)
+    assert is_whole == (hidden < 8 * WIDTH)
+    assert_close(fitted(*args), jax.jit(step)(*args))
 
 
 def test_many_terms_in_bfloat16_are_summed_in_float32(small_tiles):

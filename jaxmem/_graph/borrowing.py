@@ -1,0 +1,81 @@
+"""The views and masks that a region can make for itself, so that they too are only tiles."""
+
+import functools
+
+from jaxmem._graph import primitives
+from jaxmem._graph.program import Node, Value
+from jaxmem._graph.regions import Region, Wiring, may_run_twice
+from jaxmem._planner.graph import Kind
+
+_REACH = 8  # How many ops it may take to make a wide mask.
+_MASK_REACH = 24  # And one that is followed back to its positions.
+
+
+def of_wide_arrays(region: Region, wiring: Wiring) -> set[Node]:
+    """The views that it reads, and the nodes that make its wide masks."""
+    operands = (value for node in region.own for value in node.inputs)
+    return {node for value in operands for node in _remaking(value, region, wiring, _REACH) or ()}
+
+
+def _remaking(value: Value, region: Region, wiring: Wiring, reach: int) -> list[Node] | None:
+    """The nodes that make `value` of narrow arrays with next to no work.
+
+    None if it is wide and there are none, as for dropout's mask.
+    """
+    node, is_wide = wiring.maker.get(value), region.is_wide(value)
+    if node in region.own:
+        return []
+    if node and reach and primitives.kind(node) <= Kind.DEAR and may_run_twice(node, region):
+        is_view = node.name in primitives.VIEWS
+        # A narrow reshape is free where it stands, and might hide the axis.
+        if is_wide or (is_view and node.name != "reshape"):
+            sources = [_remaking(operand, region, wiring, reach - 1) for operand in node.inputs]
+            if is_view or None not in sources:
+                return [node, *(earlier for nodes in sources for earlier in nodes or ())]
+    return None if is_wide else []
+
+
+def with_masks(region: Region, wiring: Wiring) -> set[Node]:
+    """Those that make any mask larger than the seed's operands, as one that all heads share is."""
+    operands = max(value.aval.size for value in region.seed.inputs)
+
+    @functools.cache
+    def remaking(value: Value, reach: int) -> frozenset[Node] | None:
+        """None unless light ops make it of arrays of at most half its size."""
+        node = wiring.maker.get(value)
+        if not (node and reach and value.aval.size > operands and _is_light(node, region)):
+            return None
+        nodes = {node}
+        for operand in node.inputs:
+            earlier = remaking(operand, reach - 1)
+            if earlier is None and 2 * operand.aval.size > value.aval.size:
+                return None
+            nodes |= earlier or set()
+        return frozenset(nodes)
+
+    found, waiting = set[Node](), [value for node in region.own for value in node.inputs]
+    for value in waiting:
+        node = wiring.maker.get(value)
+        if node is None or node in region.own or node in found:
+            continue
+        if nodes := remaking(value, _MASK_REACH):
+            found |= nodes
+        elif node.name in primitives.VIEWS and _is_light(node, region) and _is_copied(node, region):
+            found.add(node)
+            waiting += node.inputs
+    return found
+
+
+def _is_copied(view: Node, region: Region) -> bool:
+    """Whether a loop would take a copy of it.
+
+    Others stay outside: of `x[:, None]` and `x[None]` only one is cut, and `x` could not be both.
+    """
+    (result,) = view.outputs
+    is_spread = any(source.aval.size < result.aval.size for source in view.inputs)
+    return is_spread or view.name == "transpose" or region.is_wide(result)
+
+
+def _is_light(node: Node, region: Region) -> bool:
+    is_free = node not in region.own and primitives.kind(node) <= Kind.DEAR
+    return is_free and may_run_twice(node, region)
