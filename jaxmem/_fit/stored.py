@@ -18,7 +18,7 @@ from jaxmem._report.plan import Plan
 
 DAMAGE = (ValueError, TypeError, LookupError, OverflowError)
 """What reading a file with the wrong contents raises."""
-_TILES = {"tiled": Tiling.SCORES, "tiled_logits": Tiling.LOGITS}
+_TILES = {"tiled": Tiling.SCORES, "tiled_finely": Tiling.FINE_SCORES, "tiled_logits": Tiling.LOGITS}
 
 
 def arguments_digest(problem: Problem) -> str:

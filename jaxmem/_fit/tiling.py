@@ -1,7 +1,8 @@
 """Chooses among a step's graphs: as it was written, with its logits in tiles, and its scores too.
 
 Tiles cost time, and need far less memory. So they win at low budgets, and where XLA needs more for
-the whole arrays than the estimate had it. Those of logits usually cost little.
+the whole arrays than the estimate had it. Those of logits usually cost little. On a
+GPU, the scores of a long sequence have a further graph, with finer tiles.
 """
 
 import dataclasses
@@ -16,6 +17,11 @@ from jaxmem._planner.graph import Tiling
 
 _WORTH_TILES = 0.97  # Of the lowest estimate without them.
 _SECOND_TRY = 1.2  # A lowest peak so many times another graph's estimate earns that one a try.
+_SINCE = {  # In the order in which they are added.
+    Tiling.LOGITS: editions.LOGITS,
+    Tiling.SCORES: editions.TILES,
+    Tiling.FINE_SCORES: editions.QUERIES,
+}
 
 
 def within(whole: Solver, budget: int) -> Executable:
@@ -41,9 +47,8 @@ def leanest(whole: Solver) -> Executable:
 
 
 def may_tile(whole: Solver, kind: Tiling) -> bool:
-    since = editions.LOGITS if kind == Tiling.LOGITS else editions.TILES
     is_allowed = whole.request.recompute or kind == Tiling.LOGITS  # Scores are always made twice.
-    if not is_allowed or whole.program_edition < since:
+    if not is_allowed or whole.program_edition < _SINCE[kind]:
         return False
     platform = whole.problem.devices[0].platform
     return tiles.may_apply(whole.program, platform, kind, whole.program_edition)
@@ -52,9 +57,9 @@ def may_tile(whole: Solver, kind: Tiling) -> bool:
 def _solvers(whole: Solver) -> list[Solver]:
     """Each has more tiles than the one before."""
     found = [whole]
-    for kind in (Tiling.LOGITS, Tiling.SCORES):
+    for kind in _SINCE:
         if may_tile(whole, kind):
-            tiled = dataclasses.replace(whole, tiling=found[-1].tiling | kind)
+            tiled = dataclasses.replace(whole, tiling=found[-1].tiling & Tiling.LOGITS | kind)
             reruns = any(op.again for op in tiles.ops_in(tiled.graph))
             if kind in tiled.graph.tiling and (whole.request.recompute or not reruns):
                 found.append(tiled)

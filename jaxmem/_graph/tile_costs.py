@@ -42,7 +42,7 @@ def priced(op: Op, tiled: Tiled, lower: _Lower, rates: Rates) -> Op:
         least_seconds=seconds,
         flops=sum(inner.flops for inner in graph.ops),
         workspace=op.workspace + tile + running + gathered,
-        repeatable=op.repeatable and tiled.kind == Tiling.SCORES,  # Others may hold an `argmax`.
+        repeatable=op.repeatable and tiled.kind != Tiling.LOGITS,  # Those may hold an `argmax`.
     )
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
 
 from jaxmem._graph import axes, tile_sums
 from jaxmem._graph.program import Value
@@ -31,7 +32,15 @@ class Cut:
         return self.units // self.size
 
 
-def choose(region: Region, least_bytes: int, is_barred: Callable[[Value], bool]) -> Cut | None:
+class Least(NamedTuple):
+    """How large a tile has to be."""
+
+    nbytes: int
+    over_sums: int
+    """Times the bytes of the sums, all of which each tile reads and writes."""
+
+
+def choose(region: Region, least: Least, is_barred: Callable[[Value], bool]) -> Cut | None:
     """The one that gives the most tiles, of no value that `is_barred`.
 
     On scores, sums count against that.
@@ -49,14 +58,14 @@ def choose(region: Region, least_bytes: int, is_barred: Callable[[Value], bool])
     (start,), (_, (batch, _)) = region.seed.outputs, region.seed.eqn.params["dimension_numbers"]
     firsts = range(start.aval.ndim if region.splits_sums else len(batch))
     long = (first for first in firsts if start.aval.shape[first] > 1)
-    options = (cut for first in long for cut in _along(first, region, least_bytes))
+    options = (cut for first in long for cut in _along(first, region, least))
     if region.splits_sums and not region.on_logits:  # Stored plans fix the others' choice.
         options = (cut for cut in options if is_allowed(cut))
     best = max(options, key=merit, default=None)
     return best if best and is_allowed(best) else None
 
 
-def _along(first: int, region: Region, least_bytes: int) -> Iterator[Cut]:
+def _along(first: int, region: Region, least: Least) -> Iterator[Cut]:
     """That axis of the seed's result. Unless it `splits_sums`, it is whole on each device."""
     (start,), made = region.seed.outputs, [node.outputs[0] for node in region.own]
     axis = axes.follow(region.own | region.borrowed, start, first, splits_sums=region.splits_sums)
@@ -72,8 +81,7 @@ def _along(first: int, region: Region, least_bytes: int) -> Iterator[Cut]:
     widest, running = max(v.nbytes for v in made), sum(each.nbytes for each in sums.values())
     if widest < _WORTH_SUMS * running or any(v not in axis and v not in sums for v in made):
         return
-    # Each tile reads and writes all of the sums, so a smaller one would cost much time.
-    for count in range(2, min(widest // max(least_bytes, running), units) + 1):
+    for count in range(2, min(widest // max(least.nbytes, least.over_sums * running), units) + 1):
         cut = Cut(axis, blocks, units, math.ceil(units / count), running / widest)
         if cut.count > 1 and (region.splits_sums or not units % count):
             yield cut

@@ -25,7 +25,7 @@ from jaxmem._graph import (
 from jaxmem._graph.program import Node, Program, Value
 from jaxmem._graph.regions import Region
 from jaxmem._graph.shardings import Split
-from jaxmem._graph.tile_cuts import Cut
+from jaxmem._graph.tile_cuts import Cut, Least
 from jaxmem._graph.tile_sums import Sum
 from jaxmem._planner import editions
 from jaxmem._planner.graph import Graph, Kind, Tiling
@@ -52,11 +52,31 @@ def least_bytes(platform: str) -> int:
     return 2**21 if platform == "cpu" else 2**27
 
 
+def over_sums(platform: str) -> int:
+    """For tiles of scores that are not fine. A CPU runs small ones faster, from its cache."""
+    return 1 if platform == "cpu" else 8
+
+
+def _least(platform: str, kind: Tiling) -> Least:
+    return Least(least_bytes(platform), over_sums(platform) if kind == Tiling.SCORES else 1)
+
+
 def may_apply(program: Program, platform: str, kind: Tiling, edition: int) -> bool:
     """Whether it has such a region, at any depth. That is quicker to find than to `fold` it."""
     least = least_bytes(platform)
     parts = (_prepared(p, dict.fromkeys(p.nodes, 0), least, kind, edition) for p in program.walk())
-    return any(next(_find(part, least, kind, edition), None) for part, _ in parts)
+    found = (region for part, _ in parts for region in _find(part, least, kind, edition))
+    if kind != Tiling.FINE_SCORES:
+        return any(found)
+    return over_sums(platform) > 1 and any(_has_finer_tiles(region, platform) for region in found)
+
+
+def _has_finer_tiles(region: Region, platform: str) -> bool:
+    fine, usual = (
+        tile_cuts.choose(region, _least(platform, kind), lambda value: False)
+        for kind in (Tiling.FINE_SCORES, Tiling.SCORES)
+    )
+    return bool(fine and (not usual or fine.count >= 2 * usual.count))
 
 
 def kinds(folded: Program) -> Tiling:
@@ -99,16 +119,16 @@ def fold(
 
     A region stays as it is if it makes a value that `is_barred`.
     """
-    least, given = least_bytes(platform), (program, phase)
-    program, phase = _prepared(program, phase, least, kind, edition)
-    found = list(_find(program, least, kind, edition))
+    least, given = _least(platform, kind), (program, phase)
+    program, phase = _prepared(program, phase, least.nbytes, kind, edition)
+    found = list(_find(program, least.nbytes, kind, edition))
     if not found:
         return given
-    folding, taken = _Folding(program, phase), set[Node]()
+    folding, taken = _Folding(program, phase, kind), set[Node]()
     for region in found:
         if taken.isdisjoint(region.own) and (cut := tile_cuts.choose(region, least, is_barred)):
             if folding.overlaps(region):
-                folding = _Folding(*folding.result())
+                folding = _Folding(*folding.result(), kind)
             if folding.add(region, cut) or not region.on_logits:
                 taken |= region.own
     return folding.result() if taken else given
@@ -117,8 +137,8 @@ def fold(
 class _Folding:
     """A program, and the stretches of it that are replaced so far."""
 
-    def __init__(self, program: Program, phase: Mapping[Node, int]) -> None:
-        self._program, self._phase = program, dict(phase)
+    def __init__(self, program: Program, phase: Mapping[Node, int], kind: Tiling) -> None:
+        self._program, self._phase, self._kind = program, dict(phase), kind
         self._wiring, self._outputs = regions.Wiring(program), set(program.outputs)
         self._replaced: dict[int, list[Node]] = {}  # What stands at each of those positions.
         self._spare: set[Node] = set()  # Those that stay only if something else reads them.
@@ -210,7 +230,7 @@ class _Folding:
             seed=region.seed,
             again={node for node in nodes if self._phase[node] < self._phase[members[0]]},
             cut=cut,
-            kind=Tiling.LOGITS if region.on_logits else Tiling.SCORES,
+            kind=self._kind,
             sums=tile_sums.find(nodes, cut.axis),
             gathered=tile_sums.gathered(region.seed, inputs, cut.axis),
         )

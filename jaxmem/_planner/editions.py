@@ -118,7 +118,7 @@ MAPPED_MASKS = 22
 LOGITS = 23
 """`_graph/logits.py`, where the plan says so. It goes by the edition of the program."""
 QUERIES = 24
-"""Tiles of scores may split sums, as along the queries. It goes by the edition of the program."""
+"""Tiles of scores may split sums, and may be fine. It goes by the edition of the program."""
 LIFTED_MASKS = 24
 """`_graph/lifted_masks.py`. It goes by the edition of the program."""
 

@@ -18,6 +18,8 @@ class Tiling(enum.Flag):
 
     NONE = 0
     SCORES = enum.auto()
+    FINE_SCORES = enum.auto()
+    """In the place of `SCORES`: smaller tiles, whose sums take more time."""
     LOGITS = enum.auto()
 
 
