@@ -6,12 +6,14 @@ from collections.abc import Callable, Set
 
 from jaxmem._graph import tile_sums
 from jaxmem._graph.costs import Rates
-from jaxmem._graph.program import Node, Program
+from jaxmem._graph.program import Node, Program, Value
 from jaxmem._graph.tiles import Tiled
 from jaxmem._planner import schedule, timeline
 from jaxmem._planner.graph import Graph, Kind, Op, Tiling
 
 _Lower = Callable[[Program, dict[Node, int]], Graph]
+_CPU_TILES = 4
+"""With no barriers in the loop, a CPU writes the scores' gradient twice, once transposed."""
 
 
 def priced(op: Op, tiled: Tiled, lower: _Lower, rates: Rates) -> Op:
@@ -27,13 +29,16 @@ def priced(op: Op, tiled: Tiled, lower: _Lower, rates: Rates) -> Op:
     seconds += 2 * tiled.cut.count * running / rates.memory_bytes
     if tiled.kind == Tiling.LOGITS or tiled.sums:
         seconds += graph.overlap_seconds  # Nothing hides them.
-    gathered = sum(
+    copies = sum(
         value.aval.size * value.aval.dtype.itemsize // tile_sums.ways(value, split)
         for value, split in tiled.gathered.items()
     )
     whole = int(measured.nbytes.max())
     if graph.fuses_freely and tiled.kind == Tiling.LOGITS and not tiled.again:
         whole = min(whole, _fused_bytes(tiled, lower))
+    if graph.on_cpu and tiled.kind != Tiling.LOGITS and tiled.sums and tiled.again:
+        whole = max(whole, _CPU_TILES * tiled.seed.outputs[0].nbytes)
+        copies += sum(value.nbytes for value in _shared_operands(tiled))
     # The sums' results are written last, where the tiles were.
     tile = max(whole // tiled.cut.count - sum(value.nbytes for value in tiled.sums), 0)
     return dataclasses.replace(
@@ -41,9 +46,15 @@ def priced(op: Op, tiled: Tiled, lower: _Lower, rates: Rates) -> Op:
         seconds=seconds,
         least_seconds=seconds,
         flops=sum(inner.flops for inner in graph.ops),
-        workspace=op.workspace + tile + running + gathered,
+        workspace=op.workspace + tile + running + copies,
         repeatable=op.repeatable and tiled.kind != Tiling.LOGITS,  # Those may hold an `argmax`.
     )
+
+
+def _shared_operands(tiled: Tiled) -> list[Value]:
+    """Such as the keys. A CPU makes a copy for each matmul, in the layout that it needs."""
+    matmuls = (node for node in tiled.whole.nodes if node.name == "dot_general")
+    return [value for node in matmuls for value in node.inputs if value not in tiled.cut.axis]
 
 
 def _fused_bytes(tiled: Tiled, lower: _Lower) -> int:

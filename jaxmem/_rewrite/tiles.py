@@ -75,7 +75,9 @@ class _Tile:
         (counts,) = bind(node.with_params(dtype=np.dtype("int32")), [])
         skipped = value.aval.shape[axis] // self.cut.blocks - extent
         with as_written(node):
-            return (start + counts + counts // extent * skipped).astype(value.aval.dtype)
+            if self.cut.blocks > 1:
+                counts += counts // extent * skipped
+            return (start + counts).astype(value.aval.dtype)
 
 
 def run(

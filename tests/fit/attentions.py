@@ -84,7 +84,8 @@ def talking(q, k, v, table, documents):
     return attend(jnp.einsum("bhqk,hg->bgqk", scores(q, k), table[:, : q.shape[2]]), v)
 
 
-def untied(q, k, v, table, documents):
+def tied(q, k, v, table, documents):
+    """One array is the queries and the keys."""
     return attend(scores(q, q), q)
 
 
@@ -137,6 +138,13 @@ def given_mask(q, k, v, table, mask):
 def mask_of(documents):
     is_same = documents[:, :, None] == documents[:, None, :]
     return (is_same & (distances(documents) >= 0) & (documents < 3)[:, None])[:, None]
+
+
+LINEAR = (
+    *(causal, added_mask, packed, windowed, alibi, heated, with_sinks, forgetting, retention),
+    *(differential, talking, grouped, padded, in_flax, in_equinox, one_head, given_mask),
+)
+BY_HEAD = tied, shifted
 
 
 def loss_with(attention, *, scanned=False, wrap=lambda block: block):
