@@ -13,7 +13,7 @@ from jaxmem._planner.graph import Graph, Kind, Op, Tiling
 
 _Lower = Callable[[Program, dict[Node, int]], Graph]
 _CPU_TILES = 4
-"""With no barriers in the loop, a CPU writes the scores' gradient twice, once transposed."""
+"""An axis of one element leaves reshapes around the matmuls, and a CPU then holds so many."""
 
 
 def priced(op: Op, tiled: Tiled, lower: _Lower, rates: Rates) -> Op:
@@ -37,7 +37,8 @@ def priced(op: Op, tiled: Tiled, lower: _Lower, rates: Rates) -> Op:
     if graph.fuses_freely and tiled.kind == Tiling.LOGITS and not tiled.again:
         whole = min(whole, _fused_bytes(tiled, lower))
     if graph.on_cpu and tiled.kind != Tiling.LOGITS and tiled.sums and tiled.again:
-        whole = max(whole, _CPU_TILES * tiled.seed.outputs[0].nbytes)
+        (scores,) = tiled.seed.outputs
+        whole = max(whole, _CPU_TILES * scores.nbytes if 1 in scores.shape else 0)
         copies += sum(value.nbytes for value in _shared_operands(tiled))
     # The sums' results are written last, where the tiles were.
     tile = max(whole // tiled.cut.count - sum(value.nbytes for value in tiled.sums), 0)
