@@ -61,5 +61,9 @@ class Request:
         )
 
     @property
+    def must_offload(self) -> bool:
+        return any(rule.action == Action.OFFLOAD for rule in self.rules)
+
+    @property
     def is_tuned(self) -> bool:
         return self.tuning is not None and self.tuning.enable

@@ -19,7 +19,7 @@ from jaxmem._planner import editions
 from jaxmem._planner.graph import Graph, Means, Tiling
 from jaxmem._planner.plans import GraphPlan
 from jaxmem._planner.search import Search
-from jaxmem._rules import Action, Rule
+from jaxmem._rules import Rule
 from jaxmem._transfer import selfcheck
 from jaxmem._transfer.routes import DevicePutRoute, EngineRoute, Route
 from jaxmem._units import format_bytes
@@ -99,15 +99,11 @@ class Solver:
         total = self.request.host_budget
         return math.inf if total is None else total // self.problem.devices_per_process
 
-    @property
-    def _must_offload(self) -> bool:
-        return any(rule.action == Action.OFFLOAD for rule in self.request.rules)
-
     def _search(self, graph: Graph, *, offload: bool, loosens: bool = False) -> Search:
         link, is_cpu = None, self.problem.devices[0].platform == "cpu"
         if offload and self.uses_engine:
             link = self.rates.link
-        elif offload and (self._must_offload or not is_cpu):
+        elif offload and (self.request.must_offload or not is_cpu):
             # On a CPU that route saves nothing, since the host's memory is the device's.
             link = dataclasses.replace(self.rates.link, prefetch_in_loops=False)
         restacks = link is None or is_cpu or self.uses_engine
@@ -123,7 +119,7 @@ class Solver:
 
     @functools.cached_property
     def search(self) -> Search:
-        may_offload = self.request.offload and (self._host_room > 0 or self._must_offload)
+        may_offload = self.request.offload and (self._host_room > 0 or self.request.must_offload)
         return self._search(self.graph, offload=may_offload, loosens=True)
 
     @functools.cached_property
@@ -306,7 +302,9 @@ class Solver:
     @functools.cached_property
     def _without_offload(self) -> GraphPlan | None:
         """The leanest such plan. Offload leaves the most holes in the heap, so it can be lower."""
-        is_other = self.search.means.link and self.request.recompute and not self._must_offload
+        is_other = (
+            self.search.means.link and self.request.recompute and not self.request.must_offload
+        )
         return self._search(self._lean.graph, offload=False).best(0) if is_other else None
 
     def leanest(self, budget: int = 0) -> Executable:

@@ -48,6 +48,8 @@ def attach(plan: Plan, solver: Solver, executable: Executable) -> Plan:
             "engine": solver.prefers_engine,
             "program": solver.program_edition,
             **{key: kind in executable.plan.schedule.graph.tiling for key, kind in _TILES.items()},
+            "may_recompute": solver.request.recompute,
+            "host_budget": solver.request.host_budget,
             "placement": problem.placement(solver.program),
             "step": decisions.encode(executable.plan),
         }
@@ -82,6 +84,20 @@ def _edition(data: Any, key: str) -> int:
     return edition
 
 
+def _as_it_was_made(request: Request, plan: Plan, data: Any) -> Request:
+    """With more means than the plan had, it would get other copies than it says."""
+    limits = [
+        int(limit) for limit in (request.host_budget, data.get("host_budget")) if limit is not None
+    ]
+    has_copies = plan._details.route != "none" or request.must_offload
+    return dataclasses.replace(
+        request,
+        recompute=request.recompute and bool(data.get("may_recompute", True)),
+        offload=request.offload and has_copies,
+        host_budget=min(limits, default=None),
+    )
+
+
 def rebuild(plan: Plan, problem: Problem, request: Request) -> tuple[Executable, Plan]:
     """The step that `plan` describes, and the plan with the figures that XLA gives now."""
     executable = problem.plain if not plan._details.decisions else None
@@ -92,6 +108,7 @@ def rebuild(plan: Plan, problem: Problem, request: Request) -> tuple[Executable,
             problem.assume(data["placement"], program)
             rates = Rates.from_json(data["rates"])
             tiling = Tiling(sum(kind.value for key, kind in _TILES.items() if data.get(key)))
+            request = _as_it_was_made(request, plan, data)
             solver = Solver(problem, request, rates, bool(data["engine"]), edition, program, tiling)
             found = decisions.decode(solver.search, data["step"])
         except DAMAGE as error:

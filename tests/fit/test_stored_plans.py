@@ -62,6 +62,15 @@ def test_a_saved_plan_is_used_for_its_shapes_and_others_are_planned_afresh(
     assert_close(fitted(*stack(8)), jax.jit(STEP)(*stack(8)))
 
 
+@pytest.mark.parametrize("options", [{"offload": False}, {"host_budget": "64KiB"}])
+def test_a_plan_is_the_same_without_the_options_that_it_was_made_with(options):
+    fitted, args = jaxmem.fit(STEP, "min", **options), stack(8)
+    again = jaxmem.fit(STEP, plan=fitted.plan(*args))
+    assert peak(again, *args) == peak(fitted, *args)
+    stores = (each.lower(*args).as_text().count("jaxmem_store_start") for each in (fitted, again))
+    assert next(stores) == next(stores)
+
+
 def test_version_1_of_the_decisions_still_builds_its_step(monkeypatch):
     def step(weights, x):  # In `lax` alone, so that every JAX traces the same graph.
         def loss(weights):
