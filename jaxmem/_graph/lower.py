@@ -129,7 +129,13 @@ class Lowering:
             program, phase = aliases.rename(program, phase, noise.renamed)
         for tiling in self.tiling:
             program, phase = tiles.fold(
-                program, phase, self.platform, self._is_barred, tiling, self.program_edition
+                program,
+                phase,
+                self.platform,
+                self.is_placed,
+                self._is_saved,
+                tiling,
+                self.program_edition,
             )
         knows_splits = self.program_edition >= editions.SPLITS
         if knows_splits:
@@ -261,9 +267,8 @@ class Lowering:
         )
         return demands.impose(graph, self.actions)
 
-    def _is_barred(self, value: Value) -> bool:
-        """Whether it has to be made whole."""
-        return self.actions.get(value) in (Action.KEEP, Action.OFFLOAD) or not self.is_placed(value)
+    def _is_saved(self, value: Value) -> bool:
+        return self.actions.get(value) in (Action.KEEP, Action.OFFLOAD)
 
     def _inside_tiles(self, program: Program, phase: dict[Node, int]) -> Graph:
         plain = dataclasses.replace(self, actions={}, tiling=Tiling.NONE)

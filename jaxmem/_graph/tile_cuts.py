@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from typing import NamedTuple
 
 from jaxmem._graph import axes, tile_sums
@@ -40,12 +40,11 @@ class Least(NamedTuple):
     """Times the bytes of the sums, all of which each tile reads and writes."""
 
 
-def choose(region: Region, least: Least, is_barred: Callable[[Value], bool]) -> Cut | None:
-    """The one that gives the most tiles, of no value that `is_barred`.
+def choose(region: Region, least: Least, barred: Set[Value]) -> Cut | None:
+    """The one that gives the most tiles, and cuts no `barred` value.
 
     On scores, sums count against that.
     """
-    barred = [value for node in region.own for value in node.outputs if is_barred(value)]
 
     def is_allowed(cut: Cut) -> bool:
         return cut.axis.keys().isdisjoint(barred)

@@ -73,7 +73,7 @@ def may_apply(program: Program, platform: str, kind: Tiling, edition: int) -> bo
 
 def _has_finer_tiles(region: Region, platform: str) -> bool:
     fine, usual = (
-        tile_cuts.choose(region, _least(platform, kind), lambda value: False)
+        tile_cuts.choose(region, _least(platform, kind), set())
         for kind in (Tiling.FINE_SCORES, Tiling.SCORES)
     )
     return bool(fine and (not usual or fine.count >= 2 * usual.count))
@@ -111,13 +111,15 @@ def fold(
     program: Program,
     phase: dict[Node, int],
     platform: str,
-    is_barred: Callable[[Value], bool],
+    is_placed: Callable[[Value], bool],
+    is_saved: Callable[[Value], bool],
     kind: Tiling,
     edition: int,
 ) -> tuple[Program, dict[Node, int]]:
     """Returns copies. The same values are there or inside, but a value's `node` may not be.
 
-    A region stays as it is if it makes a value that `is_barred`.
+    A value is not cut unless it `is_placed`, nor if a rule says that it `is_saved`, though
+    attention's result can be: that is whole in the end.
     """
     least, given = _least(platform, kind), (program, phase)
     program, phase = _prepared(program, phase, least.nbytes, kind, edition)
@@ -125,8 +127,11 @@ def fold(
     if not found:
         return given
     folding, taken = _Folding(program, phase, kind), set[Node]()
-    for region in found:
-        if taken.isdisjoint(region.own) and (cut := tile_cuts.choose(region, least, is_barred)):
+    for region in (region for region in found if taken.isdisjoint(region.own)):
+        whole = folding.leaving(region) if region.splits_sums and not region.on_logits else ()
+        made = (value for node in region.own for value in node.outputs)
+        barred = {v for v in made if not is_placed(v) or (is_saved(v) and v not in whole)}
+        if cut := tile_cuts.choose(region, least, barred):
             if folding.overlaps(region):
                 folding = _Folding(*folding.result(), kind)
             if folding.add(region, cut) or not region.on_logits:
@@ -162,7 +167,7 @@ class _Folding:
 
     def add(self, region: Region, cut: Cut) -> bool:
         """Does nothing, and says so, unless all of the region's passes can be folded."""
-        leaving = self._leaving(region)
+        leaving = self.leaving(region)
         if any(region.is_wide(value) or value.has_pending_sum for value in leaving):
             return False
         if not (region.on_logits or all(map(primitives.is_float, leaving))):
@@ -188,7 +193,7 @@ class _Folding:
         self._spare |= region.own | region.borrowed
         return True
 
-    def _leaving(self, region: Region) -> set[Value]:
+    def leaving(self, region: Region) -> set[Value]:
         """The region's values that others read, perhaps through views."""
         return {
             primitives.base(value)

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Iterator
 
 from jaxmem._graph.program import Program, Value
+from jaxmem._graph.tiles import Tiled
 from jaxmem._planner.plans import GraphPlan, NestPlan, PairPlan
 from jaxmem._report.names import source_line
 from jaxmem._report.plan import Buffer, Curve, Transfer
@@ -64,6 +65,9 @@ def _at_peak(plan: GraphPlan) -> Iterator[Buffer]:
         if inner := plan.inner.get(step.op):
             bodies = inner.bodies if isinstance(inner, NestPlan) else [r.body for r in inner.ranges]
             yield from _at_peak(max(bodies, key=lambda body: body.peak))
+        op = plan.schedule.graph.ops[step.op]
+        if isinstance(node := op.source.nodes[0], Tiled):
+            yield Buffer(op.workspace, "a tile's work and sums", source_line(node.seed))
 
 
 def largest(plan: GraphPlan) -> tuple[Buffer, ...]:

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 from jax.flatten_util import ravel_pytree
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -15,6 +16,7 @@ from jax.sharding import PartitionSpec as P
 import jaxmem
 from benchmarks import hlo, measure
 from benchmarks.h100 import on_h100
+from jaxmem import policies
 from jaxmem._fit.problem import Problem
 from tests.fit import attentions
 from tests.fit.attentions import inputs, loss_with
@@ -91,6 +93,16 @@ def test_where_the_queries_cannot_be_cut_the_heads_are(attention, small_tiles):
 def test_a_learned_bias_gets_its_gradient(small_tiles):
     args = inputs(batch=4)
     assert tiles_of(check(jax.grad(loss_with(attentions.bucketed)), *args), *args)[0] > 4
+
+
+def test_a_rule_may_offload_the_result_and_the_plan_lists_the_tile(small_tiles):
+    named = lambda *args: checkpoint_name(attentions.causal(*args), "read")  # noqa: E731
+    args, policy = inputs(), policies.offload(names="read")
+    fitted = check(jax.grad(loss_with(named)), *args, policy=policy, offload=True)
+    assert not has_a_square(fitted, *args)
+    stored = re.findall(r"@jaxmem_store_start.*-> tensor<(\w+)>", fitted.lower(*args).as_text())
+    assert "1x2x4x128xf32" in stored
+    assert re.search(r"a tile's work and sums .*\(scores\)", str(fitted.plan(*args)))
 
 
 @pytest.mark.slow
