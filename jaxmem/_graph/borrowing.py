@@ -56,24 +56,24 @@ def with_masks(region: Region, wiring: Wiring) -> set[Node]:
     found, waiting = set[Node](), [value for node in region.own for value in node.inputs]
     for value in waiting:
         node = wiring.maker.get(value)
-        if node is None or node in region.own or node in found:
-            continue
         if nodes := remaking(value, _MASK_REACH):
             found |= nodes
-        elif node.name in primitives.VIEWS and _is_light(node, region) and _is_copied(node, region):
+        elif node and _is_light(node, region) and _is_copied(node, region):
             found.add(node)
             waiting += node.inputs
     return found
 
 
-def _is_copied(view: Node, region: Region) -> bool:
-    """Whether a loop would take a copy of it.
+def _is_copied(node: Node, region: Region) -> bool:
+    """Whether it is a view of which a loop would take a copy.
 
     Others stay outside: of `x[:, None]` and `x[None]` only one is cut, and `x` could not be both.
     """
-    (result,) = view.outputs
-    is_spread = any(source.aval.size < result.aval.size for source in view.inputs)
-    return is_spread or view.name == "transpose" or region.is_wide(result)
+    if node.name not in primitives.VIEWS:
+        return False
+    (result,) = node.outputs
+    is_spread = any(source.aval.size < result.aval.size for source in node.inputs)
+    return is_spread or node.name == "transpose" or region.is_wide(result)
 
 
 def _is_light(node: Node, region: Region) -> bool:

@@ -43,7 +43,7 @@ class Least(NamedTuple):
 def choose(region: Region, least: Least, barred: Set[Value]) -> Cut | None:
     """The one that gives the most tiles, and cuts no `barred` value.
 
-    On scores, sums count against that.
+    On scores, an axis counts for half where its sums set the size of a tile.
     """
 
     def is_allowed(cut: Cut) -> bool:
@@ -51,7 +51,7 @@ def choose(region: Region, least: Least, barred: Set[Value]) -> Cut | None:
 
     def merit(cut: Cut) -> tuple[float, bool, int]:
         is_even = not cut.units % cut.size
-        gain = cut.count / (1 if region.on_logits else 1 + cut.count * cut.sums)
+        gain = cut.count / (1 if region.on_logits else 1 + cut.count * cut.sums * least.over_sums)
         return gain / (1 if is_even else _WORTH_A_REST), is_even, -cut.blocks
 
     (start,), (_, (batch, _)) = region.seed.outputs, region.seed.eqn.params["dimension_numbers"]

@@ -154,7 +154,7 @@ def test_sharded_queries_add_no_collective(kind, attention, small_tiles):
 def test_fine_tiles_are_for_budgets_that_need_them(small_tiles, monkeypatch, tmp_path):
     monkeypatch.setattr("jaxmem._graph.tiles.over_sums", lambda platform: 8)
     step, args = jax.grad(loss_with(attentions.causal)), inputs(length=512, heads=4, width=16)
-    roomy = jaxmem.fit(step, int(0.8 * 4 * 512 * 512 * 4), offload=False)
+    roomy = jaxmem.fit(step, int(1.3 * 4 * 512 * 512 * 4), offload=False)
     lean = check(step, *args)
     assert 4 * tiles_of(roomy, *args)[0] <= tiles_of(lean, *args)[0]
     lean.plan(*args).save(tmp_path / "plan.json")
