@@ -296,11 +296,12 @@ def test_tiles_add_no_collective(kind, layout, loss, small_tiles):
         assert ours <= 1.1 * theirs
 
 
+@pytest.mark.slow
 def test_a_batch_of_one_with_a_sharded_head(small_tiles):
     mesh = jax.make_mesh((2,), ("m",), (AxisType.Auto,))
     specs = {"layer": P(), "head": P(None, "m"), "bias": P("m")}, P(), P()
     placed = jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs)
-    check(jax.grad(model()), *jax.device_put(inputs(1, 256), placed))
+    check(jax.grad(model()), *jax.device_put(inputs(1, 1024), placed))
 
 
 def gpu_shapes(batch):

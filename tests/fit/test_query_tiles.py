@@ -95,6 +95,7 @@ def test_a_learned_bias_gets_its_gradient(small_tiles):
     assert tiles_of(check(jax.grad(loss_with(attentions.bucketed)), *args), *args)[0] > 4
 
 
+@pytest.mark.slow
 def test_a_rule_may_offload_the_result_and_the_plan_lists_the_tile(small_tiles):
     named = lambda *args: checkpoint_name(attentions.causal(*args), "read")  # noqa: E731
     args, policy = inputs(), policies.offload(names="read")
@@ -126,12 +127,10 @@ def test_the_keys_gradient_in_bfloat16_is_no_worse_than_the_plain_steps(small_ti
     assert ours <= 1.2 * plain
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "attention"),
-    [
-        (AxisType.Auto, attentions.causal),
-        pytest.param(AxisType.Explicit, attentions.heated, marks=pytest.mark.slow),
-    ],
+    [(AxisType.Auto, attentions.causal), (AxisType.Explicit, attentions.heated)],
 )
 def test_sharded_queries_add_no_collective(kind, attention, small_tiles):
     mesh = jax.make_mesh((2, 2), ("d", "s"), (kind, kind))

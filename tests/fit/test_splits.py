@@ -13,7 +13,6 @@ from jax.sharding import PartitionSpec as P
 import jaxmem
 from benchmarks.measure import hand_jit, matmul_flops
 from jaxmem import policies
-from tests.fit.test_sections import barriers
 from tests.fit.test_stored_plans import FIXTURES, deciding
 from tests.support import assert_close, normal, peak, scanned, temporaries, unrolled
 
@@ -80,7 +79,7 @@ def test_no_barrier_parts_the_last_steps_of_a_clipped_gates_gradient():
     assert temporaries(fitted, *args) < 3.5 * 8 * x.nbytes  # In results of the first matmul.
     plan = fitted.plan(*args)
     earlier = deciding(plan, json.loads(plan._details.decisions) | {"edition": 17, "program": 17})
-    assert barriers(jaxmem.fit(step, plan=earlier), *args) > barriers(fitted, *args)
+    assert temporaries(jaxmem.fit(step, plan=earlier), *args) > 4 * 8 * x.nbytes
     assert_close(fitted(*args), jax.jit(step)(*args))
 
 
