@@ -161,6 +161,7 @@ def test_scores_that_are_returned_stay_whole(small_tiles):
     check(step, *inputs(), is_tiled=False)
 
 
+@pytest.mark.slow
 def test_scores_that_a_rule_keeps_stay_whole(small_tiles):
     block = functools.partial(attention, change=lambda s: jnp.tanh(checkpoint_name(s, "scores")))
     step = jax.grad(unrolled(block))
@@ -179,7 +180,12 @@ def twice(x, w):
 
 
 @pytest.mark.parametrize(
-    ("loss", "layers"), [(scanned(attention), 16), (scanned(twice), 9), (unrolled(twice), 5)]
+    ("loss", "layers"),
+    [
+        (scanned(attention), 16),
+        (scanned(twice), 9),
+        pytest.param(unrolled(twice), 5, marks=pytest.mark.slow),
+    ],
 )
 def test_a_chunks_first_run_has_tiles_too(loss, layers, small_tiles):
     step, args = jax.grad(loss), (normal(0, layers, WIDTH, WIDTH) / 16, inputs()[1])
