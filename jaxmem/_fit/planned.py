@@ -136,13 +136,7 @@ class Planned:
         """
         memory = leanest.executable.memory
         is_near = memory.peak - budget <= _NEAR_MISS * memory.temporaries
-        has_masks = self.problem.structure(editions.LIFTED_MASKS - 1) is not solver.program
-        retried = editions.retried(
-            len(self.problem.devices),
-            has_logits=tiling.may_tile(solver, Tiling.LOGITS),
-            has_scores=has_masks or tiling.may_tile(solver, Tiling.SCORES),
-        )
-        for before in retried if is_near else ():
+        for before in self._earlier_editions(solver) if is_near else ():
             earlier = dataclasses.replace(solver, edition=before, program_edition=before)
             outcome = self.solve(earlier, budget)
             if outcome.executable.memory.peak <= budget:
@@ -151,6 +145,14 @@ class Planned:
         if rules := solver.costly_rules():
             message += f"\n\nThe peak would be lower without {' and '.join(map(repr, rules))}."
         raise BudgetError(message, memory.peak)
+
+    def _earlier_editions(self, solver: Solver) -> tuple[int, ...]:
+        has_masks = self.problem.structure(editions.LIFTED_MASKS - 1) is not solver.program
+        return editions.retried(
+            len(self.problem.devices),
+            has_logits=tiling.may_tile(solver, Tiling.LOGITS),
+            has_scores=has_masks or tiling.may_tile(solver, Tiling.SCORES),
+        )
 
     def remember(self, outcome: Outcome, *, tuned: bool) -> None:
         cache.write(self._file(tuned=tuned), lambda: storage.to_json(outcome.plan))

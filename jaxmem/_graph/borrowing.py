@@ -25,7 +25,7 @@ def _remaking(value: Value, region: Region, wiring: Wiring, reach: int) -> list[
     node, is_wide = wiring.maker.get(value), region.is_wide(value)
     if node in region.own:
         return []
-    if node and reach and primitives.kind(node) <= Kind.DEAR and may_run_twice(node, region):
+    if node and reach and _is_light(node, region):
         is_view = node.name in primitives.VIEWS
         # A narrow reshape is free where it stands, and might hide the axis.
         if is_wide or (is_view and node.name != "reshape"):

@@ -5,6 +5,7 @@ import pytest
 from jax.extend import core
 from jax.interpreters import ad, mlir
 
+from jaxmem._fit.problem import Problem
 from jaxmem._graph.lower import Lowering
 
 
@@ -27,6 +28,22 @@ def large_gpu_rules(gpu_rules, monkeypatch):
 @pytest.fixture
 def small_tiles(monkeypatch):
     monkeypatch.setattr("jaxmem._graph.tiles.least_bytes", lambda platform: 2**12)
+
+
+@pytest.fixture
+def lucky_heap(monkeypatch):
+    """Makes every plan compile to those temporaries, and that edition's to one byte less."""
+    compile_plan = Problem.compile
+
+    def favour(edition, temporaries):
+        def compile_(problem, plan, route, used):
+            step = compile_plan(problem, plan, route, used)
+            memory = step.memory._replace(temporaries=temporaries - (used == edition))
+            return dataclasses.replace(step, memory=memory)
+
+        monkeypatch.setattr(Problem, "compile", compile_)
+
+    return favour
 
 
 @pytest.fixture

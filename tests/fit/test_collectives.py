@@ -1,6 +1,5 @@
 """What a plan does to the collectives that XLA adds to a sharded step."""
 
-import dataclasses
 import functools
 import json
 
@@ -15,7 +14,6 @@ from benchmarks import hlo
 from benchmarks.h100 import h100s
 from benchmarks.measure import hand_jit, matmul_flops
 from benchmarks.sharded import LAYOUTS, Stack
-from jaxmem._fit.problem import Problem
 from tests.fit.test_stored_plans import FIXTURES
 from tests.support import assert_close, normal, peak, temporaries
 
@@ -73,15 +71,8 @@ def test_a_plan_has_the_gathers_that_it_was_stored_with(edition, constraints):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("edition", [19, 20])
-def test_a_near_miss_is_tried_by_each_edition_that_the_last_release_tried(edition, monkeypatch):
-    compile_plan = Problem.compile
-
-    def with_one_lucky_heap(problem, plan, route, used):
-        step = compile_plan(problem, plan, route, used)
-        memory = step.memory._replace(temporaries=2**20 - (used == edition))
-        return dataclasses.replace(step, memory=memory)
-
-    monkeypatch.setattr(Problem, "compile", with_one_lucky_heap)
+def test_a_near_miss_is_tried_by_each_edition_that_the_last_release_tried(edition, lucky_heap):
+    lucky_heap(edition, 2**20)
     fit, args = functools.partial(jaxmem.fit, gathering, offload=False), gathering_inputs()
     budget = fit("min").plan(*args).peak_bytes - 1
     assert json.loads(fit(budget).plan(*args)._details.decisions)["program"] == edition

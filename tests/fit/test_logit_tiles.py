@@ -1,6 +1,5 @@
 """Logits, made a tile of rows at a time."""
 
-import dataclasses
 import json
 import math
 import re
@@ -20,7 +19,6 @@ import jaxmem
 from benchmarks import hlo, measure, models
 from benchmarks.h100 import h100s, on_h100
 from jaxmem import policies
-from jaxmem._fit.problem import Problem
 from tests.fit import losses
 from tests.fit.test_stored_plans import FIXTURES
 from tests.support import assert_close, normal, peak, temporaries
@@ -354,15 +352,8 @@ def test_a_plan_has_tiles_of_logits_if_it_was_stored_with_them(edition):
 
 
 @pytest.mark.slow
-def test_a_near_miss_is_tried_by_the_edition_before_them(small_tiles, monkeypatch):
-    compile_plan = Problem.compile
-
-    def with_one_lucky_heap(problem, plan, route, used):
-        step = compile_plan(problem, plan, route, used)
-        memory = step.memory._replace(temporaries=2**15 - (used == 22))
-        return dataclasses.replace(step, memory=memory)
-
-    monkeypatch.setattr(Problem, "compile", with_one_lucky_heap)
+def test_a_near_miss_is_tried_by_the_edition_before_them(small_tiles, lucky_heap):
+    lucky_heap(22, 2**15)
     step, args = jax.grad(model()), inputs()
     budget = jaxmem.fit(step, "min", offload=False).plan(*args).peak_bytes - 1
     plan = jaxmem.fit(step, budget, offload=False).plan(*args)

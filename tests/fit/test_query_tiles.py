@@ -1,6 +1,5 @@
 """Scores that are cut along the queries, so that memory grows with the length alone."""
 
-import dataclasses
 import json
 import re
 
@@ -17,7 +16,6 @@ import jaxmem
 from benchmarks import hlo, measure
 from benchmarks.h100 import on_h100
 from jaxmem import policies
-from jaxmem._fit.problem import Problem
 from tests.fit import attentions
 from tests.fit.attentions import inputs, loss_with
 from tests.fit.test_logit_tiles import slow_but
@@ -203,15 +201,8 @@ def test_a_plan_has_the_tiles_and_masks_that_it_was_stored_with(edition, count):
 
 
 @pytest.mark.slow
-def test_a_near_miss_is_tried_by_the_edition_before(small_tiles, monkeypatch):
-    compile_plan = Problem.compile
-
-    def with_one_lucky_heap(problem, plan, route, used):
-        step = compile_plan(problem, plan, route, used)
-        memory = step.memory._replace(temporaries=2**15 - (used == 23))
-        return dataclasses.replace(step, memory=memory)
-
-    monkeypatch.setattr(Problem, "compile", with_one_lucky_heap)
+def test_a_near_miss_is_tried_by_the_edition_before(small_tiles, lucky_heap):
+    lucky_heap(23, 2**15)
     step, args = jax.grad(loss_with(attentions.causal)), inputs(layers=1)
     budget = jaxmem.fit(step, "min", offload=False).plan(*args).peak_bytes - 1
     plan = jaxmem.fit(step, budget, offload=False).plan(*args)
