@@ -14,6 +14,7 @@ from jaxmem._fit.request import Request
 from jaxmem._fit.runner import Runner
 from jaxmem._fit.solver import UNLIMITED, Solver
 from jaxmem._fit.summary import summarise
+from jaxmem._graph import tiles
 from jaxmem._planner import editions
 from jaxmem._planner.graph import Tiling
 from jaxmem._report import storage, text
@@ -148,10 +149,13 @@ class Planned:
 
     def _earlier_editions(self, solver: Solver) -> tuple[int, ...]:
         has_masks = self.problem.structure(editions.LIFTED_MASKS - 1) is not solver.program
+        is_rewritten = self.problem.structure(editions.CROPS - 1) is not solver.program
+        platform = self.problem.devices[0].platform
         return editions.retried(
             len(self.problem.devices),
             has_logits=tiling.may_tile(solver, Tiling.LOGITS),
             has_scores=has_masks or tiling.may_tile(solver, Tiling.SCORES),
+            is_new=is_rewritten or tiles.has_draws(solver.program, platform),
         )
 
     def remember(self, outcome: Outcome, *, tuned: bool) -> None:

@@ -16,7 +16,7 @@ from jaxmem._device.targets import Target
 from jaxmem._fit import host_arguments, placement
 from jaxmem._fit.call import Call, adapted_function
 from jaxmem._fit.step import Step
-from jaxmem._graph import costs, lifted_masks, loops, selection, shardings
+from jaxmem._graph import costs, crops, lifted_masks, loops, selection, shardings, shifts
 from jaxmem._graph.lower import Lowering
 from jaxmem._graph.program import Program, Value
 from jaxmem._planner import editions
@@ -162,6 +162,8 @@ class Problem:
             or (edition < editions.MAPPED_MASKS and loops.has_masks(self.structure()))
             or (edition < editions.PARTNERS and loops.has_three_joinable(self._jaxpr))
             or (edition < editions.LIFTED_MASKS and lifted_masks.may_apply(self._jaxpr))
+            or (edition < editions.CROPS and crops.may_apply(self._jaxpr))
+            or (edition < editions.SHIFTS and shifts.may_apply(self._jaxpr))
         ):
             pass  # The latest program cannot show what else differs in this edition's.
         elif edition < editions.PROGRAMS and loops.depends_on_edition(self.structure()):

@@ -7,14 +7,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from jaxmem._graph import lookups, primitives
 from jaxmem._graph.program import Node, Value
 
-_ELEMENTWISE = primitives.names(
+ELEMENTWISE = primitives.names(
     "abs add add_any and convert_element_type copy cos div eq erf exp exp2 expm1 ge gt integer_pow "
     "is_finite le log log1p logistic lt max min mul ne neg not one_minus_square or pcast pow pvary "
     "reduce_precision rsqrt select_n sharding_constraint sin sqrt square stop_gradient sub tanh xor"
 )
 _REDUCTIONS = primitives.names("reduce_and reduce_max reduce_min reduce_or reduce_sum")
 _WITHOUT_SUMS = (
-    _ELEMENTWISE
+    ELEMENTWISE
     | _REDUCTIONS
     | primitives.names("broadcast_in_dim dot_general iota reshape squeeze transpose")
 )
@@ -106,8 +106,8 @@ def _places(node: Node) -> Sequence[Sequence[int | None]]:
         case "reshape":
             return [_reshaped(node)]
         case "concatenate" | "pad" | "slice":
-            changed = _changed(node)
-            return [[None if at in changed else at for at in range(rank)] for rank in ranks]
+            cut = changed(node)
+            return [[None if at in cut else at for at in range(rank)] for rank in ranks]
         case "dot_general" | "outer_product":
             summed, batches = params["dimension_numbers"]
             found, free = [], len(batches[0])
@@ -131,7 +131,7 @@ def _reshaped(node: Node) -> list[int | None]:
     return [starts.get(math.prod(old[:at])) for at in range(len(old))]
 
 
-def _changed(node: Node) -> list[int]:
+def changed(node: Node) -> list[int]:
     """The axes along which it cuts, pads or joins."""
     if node.name == "concatenate":
         return [node.eqn.params["dimension"]]
@@ -152,5 +152,5 @@ def _made_whole(node: Node) -> Iterable[int]:
         case "reshape":
             return every.difference(_reshaped(node))
         case "concatenate" | "pad" | "slice":
-            return _changed(node)
+            return changed(node)
     return []

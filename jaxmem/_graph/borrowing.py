@@ -2,7 +2,7 @@
 
 import functools
 
-from jaxmem._graph import primitives
+from jaxmem._graph import noise, primitives
 from jaxmem._graph.program import Node, Value
 from jaxmem._graph.regions import Region, Wiring, may_run_twice
 from jaxmem._planner.graph import Kind
@@ -20,7 +20,7 @@ def of_wide_arrays(region: Region, wiring: Wiring) -> set[Node]:
 def _remaking(value: Value, region: Region, wiring: Wiring, reach: int) -> list[Node] | None:
     """The nodes that make `value` of narrow arrays with next to no work.
 
-    None if it is wide and there are none, as for dropout's mask.
+    None if it is wide and there are none, as for a mask that is passed in.
     """
     node, is_wide = wiring.maker.get(value), region.is_wide(value)
     if node in region.own:
@@ -77,5 +77,5 @@ def _is_copied(node: Node, region: Region) -> bool:
 
 
 def _is_light(node: Node, region: Region) -> bool:
-    is_free = node not in region.own and primitives.kind(node) <= Kind.DEAR
-    return is_free and may_run_twice(node, region)
+    is_quick = primitives.kind(node) <= Kind.DEAR or noise.is_bits(node)
+    return node not in region.own and is_quick and may_run_twice(node, region)

@@ -11,7 +11,7 @@ import numpy as np
 from jax.extend import core, source_info_util
 
 from jaxmem import _compat
-from jaxmem._graph import invariants, lifted_masks, masks, primitives, purity, twins
+from jaxmem._graph import crops, invariants, lifted_masks, masks, primitives, purity, twins
 from jaxmem._graph.program import Node, Program, Value
 
 _CALLS = {
@@ -65,6 +65,7 @@ class Flattener:
         unmerged: Container[str] = (),
         marks_carries: bool = False,
         sinks_masks: bool = False,
+        crops_masks: bool = False,
     ) -> None:
         """The ops that `unmerged` names keep a node each, though they are equal. With
         `marks_carries`, rules take the carries of an unrolled scan for its layers' inputs.
@@ -73,7 +74,7 @@ class Flattener:
         self._unrolls, self._merges_conds = unrolls, merges_conds
         self._repeats_kernels, self._mask_reach = repeats_kernels, mask_reach
         self._unmerged, self._marks_carries = unmerged, marks_carries
-        self._sinks_masks = sinks_masks
+        self._sinks_masks, self._crops_masks = sinks_masks, crops_masks
         self._conds: dict[Value, list[Node]] = {}  # By their index.
         self._rows: dict[Value, list[Value]] = {}  # Of what the unrolled scans have stacked.
         self._known: dict[Hashable, list[Value]] = {}
@@ -116,7 +117,8 @@ class Flattener:
             return self._constrain(results, eqn.params["out_shardings"], context)
         if name in _CALLS:
             return self.inline(eqn.params[_CALLS[name]], inputs, context)
-        if self._mask_reach and (narrow := masks.narrowed(eqn, inputs, self._mask_reach)):
+        narrow = masks.narrowed(eqn, inputs, self._mask_reach) if self._mask_reach else None
+        if narrow := narrow or (crops.early(eqn, inputs) if self._crops_masks else None):
             with source_info_util.user_context(eqn.source_info.traceback), eqn.ctx.manager:
                 return [self._apply(*narrow, context)]
         if name == "jaxmem_in_host_memory":  # Its operand is there already, whatever its type.

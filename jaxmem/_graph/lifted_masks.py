@@ -75,7 +75,7 @@ def _recipe(mask: Value) -> tuple[Value, list[Node]] | None:
         if not large and len(sources) <= 1:
             unused = Value(jax.core.ShapedArray((), np.dtype(bool)), constant=np.False_)
             return next(iter(sources), unused), ordered
-        makers = [value.node for value in large or sources if value.node and _can_move(value.node)]
+        makers = [value.node for value in large or sources if value.node and can_move(value.node)]
         if not makers:
             break
         # A source of another source waits, since the two may end as one.
@@ -106,11 +106,11 @@ def _depth(node: Node) -> int:
     depth, level = 0, {node}
     while level and depth < _MOST_NODES:
         makers = {value.node for later in level for value in later.inputs}
-        depth, level = depth + 1, {maker for maker in makers if maker and _can_move(maker)}
+        depth, level = depth + 1, {maker for maker in makers if maker and can_move(maker)}
     return depth
 
 
-def _can_move(node: Node) -> bool:
+def can_move(node: Node) -> bool:
     """A CPU would take long over an `exp` or a `pow` of each element in each layer."""
     if node.level or len(node.outputs) != 1 or node.outputs[0].names:
         return False

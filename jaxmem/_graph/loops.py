@@ -8,7 +8,7 @@ from jax.extend import core
 from jax.interpreters import partial_eval
 
 from jaxmem import _compat
-from jaxmem._graph import masks, numbers, pairs, purity, repeats, tangles
+from jaxmem._graph import masks, numbers, pairs, purity, repeats, shifts, tangles
 from jaxmem._graph.bodies import jaxprs
 from jaxmem._graph.flatten import Context, Flattener, fresh_inputs, tidy
 from jaxmem._graph.program import Joined, Program
@@ -29,9 +29,12 @@ def build(jaxpr: Any, edition: int = editions.LATEST) -> Program:
         gradients_first=edition >= editions.PARTNERS,
         parts_pullbacks=edition >= editions.PULLBACKS,
         sinks_masks=edition >= editions.LIFTED_MASKS,
+        crops_masks=edition >= editions.CROPS,
     )
     program = builder.body(core.ClosedJaxpr(pruned, list(consts)), Context())
     numbers.mark(program)
+    for part in list(program.walk()) if edition >= editions.SHIFTS else ():
+        shifts.move(part)
     return program
 
 
@@ -85,6 +88,7 @@ class _Builder:
     gradients_first: bool = True
     parts_pullbacks: bool = False
     sinks_masks: bool = False
+    crops_masks: bool = False
 
     def flattener(self, *, unrolls: bool = False, unmerged: Container[str] = ()) -> Flattener:
         return Flattener(
@@ -95,6 +99,7 @@ class _Builder:
             repeats_kernels=self.repeats_kernels,
             mask_reach=self.mask_reach,
             sinks_masks=self.sinks_masks,
+            crops_masks=self.crops_masks,
         )
 
     def body(self, jaxpr: Any, context: Context) -> Program:

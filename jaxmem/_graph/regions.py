@@ -6,7 +6,7 @@
 import dataclasses
 from collections.abc import Iterator
 
-from jaxmem._graph import axes, comparisons, primitives
+from jaxmem._graph import axes, comparisons, noise, primitives
 from jaxmem._graph.program import Node, Program, Value, readers_of
 from jaxmem._planner.graph import Kind
 
@@ -27,6 +27,12 @@ class Region:
     """Whether its ops may reduce the axis that is cut."""
     on_logits: bool = False
     """Whether `logits.py` found it."""
+    may_draw: bool = False
+    """Whether it may borrow what makes dropout's mask."""
+
+    @property
+    def has_draws(self) -> bool:
+        return any(map(noise.is_bits, self.borrowed))
 
     def is_wide(self, value: Value) -> bool:
         return value.is_array and _WIDE * value.aval.size > self.seed.outputs[0].aval.size
@@ -63,6 +69,8 @@ def makes_scores(node: Node, *, splits_sums: bool) -> bool:
 
 def may_run_twice(node: Node, region: Region) -> bool:
     """A tie may be with what the first run gave to others."""
+    if region.may_draw and noise.is_part_of_a_draw(node):
+        return True
     is_known = axes.is_known(node, splits_sums=region.splits_sums)
     return is_known and primitives.is_repeatable(node) and not comparisons.may_tie(node)
 

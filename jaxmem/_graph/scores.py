@@ -10,14 +10,16 @@ from jaxmem._graph.regions import MOST_NODES, Region, Wiring, is_batched
 from jaxmem._planner.graph import Kind
 
 
-def find(program: Program, least_bytes: int, *, splits_sums: bool) -> Iterator[Region]:
+def find(
+    program: Program, least_bytes: int, *, splits_sums: bool, may_draw: bool
+) -> Iterator[Region]:
     """Those whose first matmul gives at least so many bytes, each first with more borrowed."""
     seeds = _seeds(program, least_bytes, splits_sums=splits_sums)
     if not seeds:
         return
     wiring, seen = Wiring(program), set[Node]()
     for seed in (seed for seed in seeds if seed not in seen):
-        region = Region(seed, set(), set(), splits_sums)
+        region = Region(seed, set(), set(), splits_sums, may_draw=may_draw)
         near = _around_the_seed(region, wiring)
         seen.update(near)
         if len(near) > MOST_NODES:

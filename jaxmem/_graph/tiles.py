@@ -16,6 +16,7 @@ from jaxmem._graph import (
     comparisons,
     logits,
     lookups,
+    noise,
     primitives,
     regions,
     scores,
@@ -64,11 +65,26 @@ def _least(platform: str, kind: Tiling) -> Least:
 def may_apply(program: Program, platform: str, kind: Tiling, edition: int) -> bool:
     """Whether it has such a region, at any depth. That is quicker to find than to `fold` it."""
     least = least_bytes(platform)
+    if kind == Tiling.FINE_SCORES and over_sums(platform) == 1 and not _has_noise(program):
+        return False
     parts = (_prepared(p, dict.fromkeys(p.nodes, 0), least, kind, edition) for p in program.walk())
     found = (region for part, _ in parts for region in _find(part, least, kind, edition))
     if kind != Tiling.FINE_SCORES:
         return any(found)
-    return over_sums(platform) > 1 and any(_has_finer_tiles(region, platform) for region in found)
+    return any(region.has_draws or _has_finer_tiles(region, platform) for region in found)
+
+
+def _has_noise(program: Program) -> bool:
+    return any(noise.is_bits(node) for part in program.walk() for node in part.nodes)
+
+
+def has_draws(program: Program, platform: str) -> bool:
+    """Whether fine tiles could make a dropout's mask."""
+    least, kind = least_bytes(platform), Tiling.FINE_SCORES
+    found = (
+        region for part in program.walk() for region in _find(part, least, kind, editions.DRAWS)
+    )
+    return any(region.has_draws for region in found)
 
 
 def _has_finer_tiles(region: Region, platform: str) -> bool:
@@ -104,7 +120,8 @@ def _prepared(
 def _find(program: Program, least: int, kind: Tiling, edition: int) -> Iterator[Region]:
     if kind == Tiling.LOGITS:
         return logits.find(program, least)
-    return scores.find(program, least, splits_sums=edition >= editions.QUERIES)
+    may_draw = kind == Tiling.FINE_SCORES and edition >= editions.DRAWS
+    return scores.find(program, least, splits_sums=edition >= editions.QUERIES, may_draw=may_draw)
 
 
 def fold(
@@ -128,6 +145,8 @@ def fold(
         return given
     folding, taken = _Folding(program, phase, kind), set[Node]()
     for region in (region for region in found if taken.isdisjoint(region.own)):
+        if region.has_draws and any(is_saved(node.outputs[0]) for node in region.borrowed):
+            continue
         whole = folding.leaving(region) if region.splits_sums and not region.on_logits else ()
         made = (value for node in region.own for value in node.outputs)
         barred = {v for v in made if not is_placed(v) or (is_saved(v) and v not in whole)}

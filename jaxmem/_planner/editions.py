@@ -121,12 +121,21 @@ QUERIES = 24
 """Tiles of scores may split sums, and may be fine. It goes by the edition of the program."""
 LIFTED_MASKS = 24
 """`_graph/lifted_masks.py`. It goes by the edition of the program."""
+SHIFTS = 25
+"""`_graph/shifts.py`. It goes by the edition of the program."""
+DRAWS = 25
+"""Fine tiles make dropout's mask. It goes by the edition of the program."""
+CROPS = 25
+"""`_graph/crops.py`. It goes by the edition of the program."""
 
-FIRST, LATEST = 1, 24
+FIRST, LATEST = 1, 25
 
 
-def retried(devices: int, *, has_logits: bool, has_scores: bool) -> tuple[int, ...]:
-    """Those by which the last release may have held a budget that the latest narrowly misses."""
+def retried(devices: int, *, has_logits: bool, has_scores: bool, is_new: bool) -> tuple[int, ...]:
+    """Those by which the last release may have held a budget that the latest narrowly misses.
+
+    A step `is_new` if the latest edition's own rules apply to it.
+    """
     older = (21, 20, 19) if devices > 1 else (21, 19)  # On one device, 20 and 21 are the same.
     # Without logits, so are 22 and 23, and without scores 23 and 24.
-    return (23,) * has_scores + (22,) * has_logits + older
+    return (24,) * is_new + (23,) * has_scores + (22,) * has_logits + older

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxmem._graph import comparisons
+from jaxmem._graph import comparisons, draws, noise
 from jaxmem._graph.program import Node, Value
 from jaxmem._graph.tile_cuts import Cut
 from jaxmem._graph.tiles import Tiled
@@ -64,20 +64,36 @@ class _Tile:
     def run(self, node: Node, operands: Sequence[Any]) -> Any:
         # A gather's shape is that of what it takes of its operand: all of an axis, or one element.
         value = node.inputs[0] if node.name == "gather" else node.outputs[0]
+        if noise.is_bits(node) and value in self.cut.axis:
+            return self._bits(node, *operands)
         if node.name not in _SHAPES or value not in self.cut.axis:
             return (substitutes.on_any_device(node) or bind)(node, operands)[0]
-        axis, (start, extent) = self.cut.axis[value], self.place(value)
+        axis, (_, extent) = self.cut.axis[value], self.place(value)
         shape = list(node.eqn.params[_SHAPES[node.name]])
         shape[axis] = min(shape[axis], extent * self.cut.blocks)
         node = node.with_params(**{_SHAPES[node.name]: tuple(shape)})
         if node.name != "iota" or node.eqn.params["dimension"] != axis:
             return bind(node, operands)[0]
         (counts,) = bind(node.with_params(dtype=np.dtype("int32")), [])
-        skipped = value.aval.shape[axis] // self.cut.blocks - extent
         with as_written(node):
-            if self.cut.blocks > 1:
-                counts += counts // extent * skipped
-            return (start + counts).astype(value.aval.dtype)
+            return self._in_the_whole(value, counts).astype(value.aval.dtype)
+
+    def _in_the_whole(self, value: Value, counts: Any) -> Any:
+        """Where the elements are that have those places along the tile's axis."""
+        start, extent = self.place(value)
+        if self.cut.blocks > 1:
+            skipped = value.aval.shape[self.cut.axis[value]] // self.cut.blocks - extent
+            counts += counts // extent * skipped
+        return start + counts
+
+    def _bits(self, node: Node, keys: Any) -> Any:
+        (value,), axis = node.outputs, self.cut.axis[node.outputs[0]]
+        shape = list(value.aval.shape)
+        shape[axis] = self.place(value)[1] * self.cut.blocks
+        with as_written(node):
+            places = [jax.lax.iota("int32", extent) for extent in shape]
+            places[axis] = self._in_the_whole(value, places[axis])
+            return draws.bits(keys, places, value.aval)
 
 
 def run(

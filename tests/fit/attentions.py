@@ -35,6 +35,21 @@ def added_mask(q, k, v, table, documents):
     return attend(scores(q, k) + jnp.triu(jnp.full((q.shape[1],) * 2, LOW, q.dtype), 1), v)
 
 
+def cropped(q, k, v, table, documents):
+    """From the mask for a longer input, at an offset."""
+    length = q.shape[1]
+    longest = jnp.tril(jnp.ones((3 * length,) * 2)).reshape(1, 1, 3 * length, -1)
+    return attend(scores(q, k), v, longest[:, :, 5 : length + 5, :length] != 0)
+
+
+def cropped_in_flax(q, k, v, table, documents):
+    import flax.linen as nn
+
+    length = q.shape[1]
+    longest = nn.make_causal_mask(jnp.ones((1, length + 2), bool), dtype=bool)
+    return attend(scores(q, k), v, longest[:, :, :length, 2:])
+
+
 def packed(q, k, v, table, documents):
     is_same = documents[:, :, None] == documents[:, None, :]
     return attend(scores(q, k), v, (is_same & (distances(q) >= 0))[:, None])

@@ -69,6 +69,15 @@ def test_a_mask_from_outside_a_scan_is_made_in_tiles(attention, small_masks):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("attention", "scanned"), [(attentions.cropped, False), (attentions.cropped_in_flax, True)]
+)
+def test_a_mask_that_is_cut_from_a_larger_one_is_made_in_tiles(attention, scanned, small_masks):
+    step, args = jax.grad(loss_with(attention, scanned=scanned)), inputs(length=256)
+    assert not has_a_square(check(step, *args), *args, length=256)
+
+
+@pytest.mark.slow
 def test_a_mask_of_two_arrays_stays_outside(small_masks):
     def loss(params, x, documents, lengths):
         mask = attentions.mask_of(documents) & (jnp.arange(LENGTH) < lengths[:, None, None, None])
