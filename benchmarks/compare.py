@@ -28,6 +28,10 @@ MODELS = {  # For a CPU, and for a GPU.
     "gpt-scanned": (models.GPT(scanned=True), models.GPT(6, **LARGE, scanned=True)),
     "gpt-vocabulary": (models.GPT(vocabulary=8192), models.GPT(6, **LARGE, vocabulary=50304)),
     "gpt-long": (models.GPT(4, batch=1, length=2048), models.GPT(6, **LARGE | LONG)),
+    "gpt-dropout": (
+        models.DropoutGPT(4, batch=1, length=1024, vocabulary=8192),
+        models.DropoutGPT(4, **LARGE | LONG, vocabulary=50304),
+    ),
     "resnet": (models.ResNet(), models.ResNet(channels=64, batch=128, side=56)),
     "encoder-decoder": (models.EncoderDecoder(), models.EncoderDecoder(3, **LARGE)),
     "deep-mlp": (models.DeepMLP(), models.DeepMLP(width=1024, batch=32768, dtype=jnp.bfloat16)),

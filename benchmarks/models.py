@@ -176,6 +176,33 @@ class EncoderDecoder(GPT):
 
 
 @dataclasses.dataclass(frozen=True)
+class DropoutGPT(GPT):
+    """With dropout on attention's shares, a mask that is cut from one for a longer input, and a
+    loss on `logits[:, :-1]`. Published models are usually written so.
+    """
+
+    def dropping_block(self, x: jax.Array, both: Any) -> jax.Array:
+        (w, key), longest = both, jnp.tril(jnp.ones((2 * self.length,) * 2, bool))
+        qkv = jnp.split(_layer_norm(x, w["norm1"]) @ w["qkv"], 3, axis=-1)
+        q, k, v = (part.reshape(*part.shape[:2], self.heads, -1) for part in qkv)
+        scores = jnp.einsum("bqhd,bkhd->bhqk", q, k) * q.shape[-1] ** -0.5
+        shares = jax.nn.softmax(jnp.where(longest[: self.length, : self.length], scores, -1e9))
+        shares = jnp.where(jax.random.bernoulli(key, 0.9, shares.shape), shares / 0.9, 0)
+        x = x + jnp.einsum("bhqk,bkhd->bqhd", shares, v).reshape(x.shape) @ w["out"]
+        return x + jax.nn.gelu(_layer_norm(x, w["norm2"]) @ w["up"]) @ w["down"]
+
+    def loss(self, params: Any, tokens: jax.Array, wrap: Wrap = unwrapped) -> jax.Array:
+        keys, tokens = jax.random.split(jax.random.key(tokens[0, 0]), self.layers), tokens[:, 1:]
+        pairs = params["blocks"], keys
+        layers = pairs if self.scanned else list(zip(*pairs, strict=True))
+        x = through(
+            self.dropping_block, params["tokens"][tokens] + params["positions"], layers, wrap
+        )
+        logits = (_layer_norm(x, params["norm"]) @ params["head"]).astype(jnp.float32)
+        return optax.softmax_cross_entropy_with_integer_labels(logits[:, :-1], tokens[:, 1:]).mean()
+
+
+@dataclasses.dataclass(frozen=True)
 class DeepMLP:
     """So many unrolled blocks that their inputs outweigh one block's work."""
 
