@@ -1,8 +1,8 @@
 """Chooses among a step's graphs: as it was written, with its logits in tiles, and its scores too.
 
 Tiles cost time, and need far less memory. So they win at low budgets, and where XLA needs more for
-the whole arrays than the estimate had it. Those of logits usually cost little. On a
-GPU, the scores of a long sequence have a further graph, with finer tiles.
+the whole arrays than the estimate had it. Those of logits usually cost little. A further graph has
+fine tiles of scores, which are smaller on a GPU, and make dropout's mask on any device.
 """
 
 import dataclasses

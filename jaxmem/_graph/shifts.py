@@ -203,6 +203,7 @@ def _replacing(node: Node, shift: _Shift, short: dict[Value, Value]) -> Iterator
     def shortened(long: Value) -> Value:
         own = short.setdefault(long, Value(long.aval.update(shape=shift.shape(long))))
         own.names |= long.names
+        own.enters_checkpoint |= long.enters_checkpoint
         return own
 
     if node.name in _ENDS:
