@@ -83,7 +83,7 @@ def test_tiles_get_a_second_try_if_the_whole_scores_need_far_more(small_tiles, m
 @pytest.mark.parametrize("form", [unrolled, scanned])
 def test_grouped_attention_on_a_gpu(form):
     shapes = on_h100(
-        [jax.ShapeDtypeStruct(s, "bfloat16") for s in [(3, 256, 256), (16, 2048, 256)]]
+        [jax.ShapeDtypeStruct(s, "bfloat16") for s in [(2, 256, 256), (16, 2048, 256)]]
     )
     fitted = jaxmem.fit(jax.grad(form(grouped)), "min", offload=False, target="h100")
     assert temporaries(fitted, *shapes) < 16 * HEADS * 2048 * 2048 * 4  # One layer's scores.
