@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -11,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.random import threefry2x32_p
+
+from jaxmem._transfer.programs import neutral_context
 
 _HALF, _LOW_HALF = np.uint32(16), np.uint32(2**16 - 1)
 
@@ -63,16 +64,13 @@ def _high_word(left: Any, right: Any) -> Any:
 
 @functools.cache
 def are_known() -> bool:
-    """Whether this JAX makes them so. A thread of its own is outside the caller's contexts."""
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(_agree).result()
+    """Whether this JAX makes them so."""
 
-
-def _agree() -> bool:
     def both() -> Any:
         key, places = jax.random.key(7, impl="threefry2x32"), [jnp.arange(n) for n in (3, 5)]
         wholes = [jax.random.bits(key, (3, 5), dtype) for dtype in ("uint16", "uint32")]
         return jnp.array([bits(key, places, jax.typeof(each)) == each for each in wholes]).all()
 
-    with jax.threefry_partitionable(True), jax.debug_key_reuse(False), jax.transfer_guard("allow"):
+    device = jax.local_devices()[0]
+    with neutral_context(device), jax.threefry_partitionable(True), jax.debug_key_reuse(False):
         return bool(jax.jit(both)())

@@ -64,14 +64,18 @@ def _least(platform: str, kind: Tiling) -> Least:
 
 def may_apply(program: Program, platform: str, kind: Tiling, edition: int) -> bool:
     """Whether it has such a region, at any depth. That is quicker to find than to `fold` it."""
-    least = least_bytes(platform)
     if kind == Tiling.FINE_SCORES and over_sums(platform) == 1 and not _has_noise(program):
         return False
-    parts = (_prepared(p, dict.fromkeys(p.nodes, 0), least, kind, edition) for p in program.walk())
-    found = (region for part, _ in parts for region in _find(part, least, kind, edition))
+    found = _at_any_depth(program, platform, kind, edition)
     if kind != Tiling.FINE_SCORES:
         return any(found)
     return any(region.has_draws or _has_finer_tiles(region, platform) for region in found)
+
+
+def _at_any_depth(program: Program, platform: str, kind: Tiling, edition: int) -> Iterator[Region]:
+    least = least_bytes(platform)
+    parts = (_prepared(p, dict.fromkeys(p.nodes, 0), least, kind, edition) for p in program.walk())
+    return (region for part, _ in parts for region in _find(part, least, kind, edition))
 
 
 def _has_noise(program: Program) -> bool:
@@ -80,10 +84,7 @@ def _has_noise(program: Program) -> bool:
 
 def has_draws(program: Program, platform: str) -> bool:
     """Whether fine tiles could make a dropout's mask."""
-    least, kind = least_bytes(platform), Tiling.FINE_SCORES
-    found = (
-        region for part in program.walk() for region in _find(part, least, kind, editions.DRAWS)
-    )
+    found = _at_any_depth(program, platform, Tiling.FINE_SCORES, editions.DRAWS)
     return any(region.has_draws for region in found)
 
 
