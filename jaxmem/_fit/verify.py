@@ -1,5 +1,6 @@
 """Compares a fitted step with the plain one."""
 
+import itertools
 from typing import Any
 
 import jax
@@ -13,6 +14,7 @@ from jaxmem._graph import primitives
 from jaxmem._units import format_bytes
 
 _SENSITIVITY_MARGIN = 8
+_SHAKES = 4  # Each is tried in both directions.
 
 
 def verify(problem: Problem, fitted: Executable, call: Call) -> None:
@@ -20,17 +22,23 @@ def verify(problem: Problem, fitted: Executable, call: Call) -> None:
     expected, actual = _run(plain, call), _run(fitted, call)
     eps = _coarsest_eps(problem)
     roundings = 4 if eps > 1e-5 else 128
-    allowed = {name: roundings * eps * _size(array) for name, array in expected.items()}
+    floors = {name: roundings * eps * _size(array) for name, array in expected.items()}
     errors = {name: _distance(actual[name], array) for name, array in expected.items()}
-    if any(errors[name] > allowed[name] for name in errors):
-        # Some results are mostly rounding noise, such as Adam's step on a gradient that should be
-        # zero. What the dtype explains there is how far the plain step moves under one rounding.
-        shaken = _run(plain, call, noise=eps)
-        for name, array in expected.items():
-            moved = _distance(shaken[name], array)
-            if _is_float(array) and np.isfinite(moved):
-                allowed[name] += _SENSITIVITY_MARGIN * moved
-    if wrong := [name for name in errors if errors[name] > allowed[name]]:
+    allowed = dict(floors)
+    wrong = [name for name in errors if errors[name] > allowed[name]]
+    # Some results are mostly rounding noise, such as Adam's step on a gradient that should be zero.
+    # What the dtype explains there is how far the plain step moves under one rounding. That can be
+    # a jump, where a ReLU's input is within a rounding of zero, and not every try makes it.
+    for seed, noise in itertools.product(range(_SHAKES), (eps, -eps)):
+        if not wrong:
+            break
+        shaken = _run(plain, call, noise, seed)
+        for name in wrong:
+            moved = _distance(shaken[name], expected[name])
+            if _is_float(expected[name]) and np.isfinite(moved):
+                allowed[name] = max(allowed[name], floors[name] + _SENSITIVITY_MARGIN * moved)
+        wrong = [name for name in wrong if errors[name] > allowed[name]]
+    if wrong:
         lines = [
             f"  {name}: off by {errors[name]:.3g}, where rounding explains {allowed[name]:.3g}"
             for name in wrong[:10]
@@ -66,9 +74,9 @@ def _coarsest_eps(problem: Problem) -> float:
     return min(coarsest, float(jnp.finfo(jnp.bfloat16).eps))  # Nothing accumulates in 8 bits.
 
 
-def _run(step: Executable, call: Call, noise: float = 0) -> dict[str, np.ndarray]:
+def _run(step: Executable, call: Call, noise: float = 0, seed: int = 0) -> dict[str, np.ndarray]:
     """Runs on copies, and brings the results and the Refs' contents to the host."""
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(seed)
 
     def copy(leaf: Any) -> Any:
         if isinstance(leaf, jax.Ref):

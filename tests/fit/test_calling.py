@@ -1,5 +1,8 @@
 """A fitted step is called as a jitted one is."""
 
+import contextlib
+import itertools
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -158,11 +161,26 @@ def test_verify_notices_a_step_that_differs_and_spares_the_arguments():
         factor = jax.pure_callback(lambda: np.float32(next(calls)), x[0])
         return {"scaled": x * factor}
 
-    calls = iter([1, 2, 1])  # The plain run, the fitted one, and the plain one again.
+    calls = itertools.chain([1, 2], itertools.repeat(1))  # The second run is the fitted one.
     x = jnp.arange(4.0)
     with pytest.raises(AssertionError, match=r"results\['scaled'\]"):
         jaxmem.fit(step, donate_argnums=0).verify(x)
     assert not x.is_deleted()
+
+
+@pytest.mark.parametrize("side", [1, -1])
+@pytest.mark.parametrize("roundings", [0, 100])
+def test_verify_allows_a_jump_only_where_one_rounding_makes_it(side, roundings):
+    gap = roundings * np.finfo(np.float32).eps
+
+    def step(x):
+        error = jax.pure_callback(lambda: np.float32(next(errors)), x[0])
+        return jax.grad(lambda x: jax.nn.relu(side * (x - 1) - gap + error).sum())(x)
+
+    errors = itertools.chain([0, gap + 1e-7], itertools.repeat(0))
+    differs = pytest.raises(AssertionError, match="off by 1,")
+    with differs if roundings else contextlib.nullcontext():
+        jaxmem.fit(step).verify(jnp.ones(1))
 
 
 def test_verify_refuses_at_once_if_the_plain_step_cannot_fit():
