@@ -8,15 +8,12 @@ from typing import Any
 import jax
 
 from jaxmem._errors import BudgetError
-from jaxmem._fit import cache, rates, stored, tiling
+from jaxmem._fit import cache, rates, retries, stored, tiling
 from jaxmem._fit.problem import Executable, Problem
 from jaxmem._fit.request import Request
 from jaxmem._fit.runner import Runner
 from jaxmem._fit.solver import UNLIMITED, Solver
 from jaxmem._fit.summary import summarise
-from jaxmem._graph import tiles
-from jaxmem._planner import editions
-from jaxmem._planner.graph import Tiling
 from jaxmem._report import storage, text
 from jaxmem._report.plan import Plan
 from jaxmem._report.progress import progress
@@ -137,7 +134,7 @@ class Planned:
         """
         memory = leanest.executable.memory
         is_near = memory.peak - budget <= _NEAR_MISS * memory.temporaries
-        for before in self._earlier_editions(solver) if is_near else ():
+        for before in retries.earlier_editions(solver) if is_near else ():
             earlier = dataclasses.replace(solver, edition=before, program_edition=before)
             outcome = self.solve(earlier, budget)
             if outcome.executable.memory.peak <= budget:
@@ -146,17 +143,6 @@ class Planned:
         if rules := solver.costly_rules():
             message += f"\n\nThe peak would be lower without {' and '.join(map(repr, rules))}."
         raise BudgetError(message, memory.peak)
-
-    def _earlier_editions(self, solver: Solver) -> tuple[int, ...]:
-        has_masks = self.problem.structure(editions.LIFTED_MASKS - 1) is not solver.program
-        is_rewritten = self.problem.structure(editions.CROPS - 1) is not solver.program
-        platform = self.problem.devices[0].platform
-        return editions.retried(
-            len(self.problem.devices),
-            has_logits=tiling.may_tile(solver, Tiling.LOGITS),
-            has_scores=has_masks or tiling.may_tile(solver, Tiling.SCORES),
-            is_new=is_rewritten or tiles.has_draws(solver.program, platform),
-        )
 
     def remember(self, outcome: Outcome, *, tuned: bool) -> None:
         cache.write(self._file(tuned=tuned), lambda: storage.to_json(outcome.plan))

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 
-from jaxmem._graph import primitives
+from jaxmem._graph import primitives, rectifiers
 from jaxmem._graph.kernels import Kernel
 from jaxmem._graph.program import Node, Value
 from jaxmem._planner.graph import Form
@@ -53,21 +53,30 @@ def _is_plain(value: Value) -> bool:
     return not (value.has_pending_sum or primitives.is_in_flight(value))
 
 
-def epilogues(kernels: Sequence[Kernel], wide: Container[Value]) -> Iterator[tuple[int, int]]:
+def epilogues(
+    kernels: Sequence[Kernel], wide: Container[Value], *, of_convolutions: bool
+) -> Iterator[tuple[int, int]]:
     """Each matmul and the kernel that only adds to its result, as for a bias or a residual stream.
 
-    A `wide` result is left out, since the sum would pass its barrier in another shape.
+    A `wide` result is left out, since the sum would pass its barrier in another shape. A
+    convolution takes a ReLU too.
     """
+    names = ("dot_general", "conv_general_dilated") if of_convolutions else ("dot_general",)
     matmuls = {
         kernel.outputs[0]: at
         for at, kernel in enumerate(kernels)
-        if kernel.nodes[0].name == "dot_general" and kernel.outputs[0] not in wide
+        if kernel.nodes[0].name in names and kernel.outputs[0] not in wide
     }
     for at, kernel in enumerate(kernels):
-        if all(node.name in ("add", "add_any") for node in kernel.nodes):
-            for value in (value for node in kernel.nodes for value in node.inputs):
-                if value in matmuls and value.shape == kernel.outputs[0].shape:
-                    yield matmuls[value], at
+        for value in (value for node in kernel.nodes for value in node.inputs):
+            is_whole = value in matmuls and value.shape == kernel.outputs[0].shape
+            if is_whole and _melts(kernel.nodes, kernels[matmuls[value]].nodes[0]):
+                yield matmuls[value], at
+
+
+def _melts(nodes: Sequence[Node], matmul: Node) -> bool:
+    takes_last = matmul.name == "conv_general_dilated" and rectifiers.is_relu(nodes[-1])
+    return all(node.name in ("add", "add_any") for node in (nodes[:-1] if takes_last else nodes))
 
 
 def _splits(node: Node) -> Iterator[tuple[Value, int, int]]:

@@ -11,6 +11,7 @@ from jaxmem._graph import (
     collectives,
     costs,
     cpu,
+    cudnn,
     demands,
     gpu,
     launches,
@@ -22,6 +23,7 @@ from jaxmem._graph import (
     picks,
     primitives,
     purity,
+    rectifiers,
     rows,
     scatters,
     slow_ops,
@@ -127,6 +129,8 @@ class Lowering:
             program, phase = aliases.rename(program, phase, outer.renamed)
         if self.platform == "gpu" and self.program_edition >= editions.NOISE:
             program, phase = aliases.rename(program, phase, noise.renamed)
+        if self.program_edition >= editions.RECTIFIERS:
+            program, phase = rectifiers.rewire(program, phase)
         for tiling in self.tiling:
             program, phase = tiles.fold(
                 program,
@@ -175,6 +179,7 @@ class Lowering:
         knows_rows = self.platform == "gpu" and self.edition >= editions.ROW_STATISTICS
         statistics = rows.statistics(program.nodes) if knows_rows else {}
         slow = slow_ops.flops(program) if cpu_rules and self.edition >= editions.SLOW_OPS else {}
+        knows_cudnn = self.platform == "gpu" and self.program_edition >= editions.CUDNN
         traffic = Collectives.of(program, tail) if self._knows_collectives else Collectives()
         for at, kernel in enumerate(kernels.kernels):
             node, inputs = kernel.nodes[0], kernels.inputs(kernel)
@@ -188,6 +193,7 @@ class Lowering:
             scatters_in = knows_scatters and primitives.is_scatter(node)
             laid_out = _workspace(node, kernels, int(scatters_in)) if kind == Kind.HEAVY else 0
             laid_out += cpu.random_workspace(node) if knows_melting else 0
+            laid_out += cudnn.workspace(node) if knows_cudnn else 0
             laid_out += traffic.buffers.get(node, 0)
             ends_sum = cpu_rules and phase[node] > 0 and cpu.sums_columns(kernel.nodes[-1])
             ops.append(
@@ -226,6 +232,7 @@ class Lowering:
         prices_chunks = cpu_rules and self.edition >= editions.CHUNKS
         wide = self._matrices(program, copied)
         has_epilogues = self.platform == "gpu" and self.edition >= editions.EPILOGUES
+        epilogues = gpu.epilogues(kernels.kernels, wide, of_convolutions=knows_cudnn)
         has_sections = self.platform == "gpu" and self.edition >= editions.SECTIONS
         fuses_norms = self.platform == "gpu" and self.program_edition >= editions.NORMS
         graph = Graph(
@@ -244,7 +251,7 @@ class Lowering:
             unsummed=frozenset(number[value] for value in unsummed),
             trailing=frozenset(number[value] for value in number.keys() & traffic.trailing),
             forms={number[v]: form for v, form in self._forms(values, wide).items() if v in number},
-            epilogues=frozenset(gpu.epilogues(kernels.kernels, wide) if has_epilogues else ()),
+            epilogues=frozenset(epilogues if has_epilogues else ()),
             row_bytes={number[v]: nbytes for v, nbytes in statistics.items() if v in number},
             turn=op_of[turn] if turn else None,
             pairs=tuple(pairs),

@@ -37,6 +37,7 @@ _REDUCE = names(
     "reduce_xor"
 )
 MATMULS = names("dot_general ragged_dot_general conv_general_dilated")
+POOLS = names("reduce_window_max reduce_window_min reduce_window_sum")
 CONTROL_FLOW = names("scan while cond shard_map")
 _DECISIONS = names("approx_top_k argmax argmin geqp3 geqrf hessenberg lu qr sort top_k tridiagonal")
 _SIGNED = names("eig eigh schur svd")

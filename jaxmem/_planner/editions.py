@@ -127,15 +127,13 @@ DRAWS = 25
 """Fine tiles make dropout's mask. It goes by the edition of the program."""
 CROPS = 25
 """`_graph/crops.py`. It goes by the edition of the program."""
+RECTIFIERS = 26
+"""`_graph/rectifiers.py`. It goes by the edition of the program."""
+UNIT_POOLS = 26
+"""`_rewrite/pooling.py` for a window of one element. It goes by the edition of the program."""
+POOLED_FILLS = 26
+"""On a CPU, a constant is pinned before a pool too, and so are a sigmoid's ones."""
+CUDNN = 26
+"""`_graph/cudnn.py`, and that a convolution has `EPILOGUES`. It goes by the program's edition."""
 
-FIRST, LATEST = 1, 25
-
-
-def retried(devices: int, *, has_logits: bool, has_scores: bool, is_new: bool) -> tuple[int, ...]:
-    """Those by which the last release may have held a budget that the latest narrowly misses.
-
-    A step `is_new` if the latest edition's own rules apply to it.
-    """
-    older = (21, 20, 19) if devices > 1 else (21, 19)  # On one device, 20 and 21 are the same.
-    # Without logits, so are 22 and 23, and without scores 23 and 24.
-    return (24,) * is_new + (23,) * has_scores + (22,) * has_logits + older
+FIRST, LATEST = 1, 26

@@ -16,6 +16,7 @@ from jaxmem._graph.program import Node, Value
 from jaxmem._graph.tiles import Tiled
 from jaxmem._planner import editions
 from jaxmem._planner.graph import Graph, Kind, Step
+from jaxmem._rewrite import sigmoids
 
 ZERO = Value(jax.core.ShapedArray((), bool), constant=np.False_)
 """What a scan's stacks are filled with."""
@@ -28,23 +29,25 @@ _ARITHMETIC = frozenset({"add", "sub", "mul", "div", "max", "min", "select_n"})
 def by_step(graph: Graph, stage: Sequence[Step]) -> list[list[Value]]:
     kernels = [graph.ops[step.op].source.nodes for step in stage]
     extent = math.prod if graph.edition >= editions.RESHAPED_FILLS else tuple
+    knows_pools = graph.edition >= editions.POOLED_FILLS
     # A CPU's reduction takes in the work on its operand's shape. Of a broadcast that is read
     # elsewhere too, it takes the full array.
     reduced = {
         extent(node.inputs[0].shape)
         for nodes in (kernels if graph.on_cpu else ())
         for node in nodes
-        if primitives.kind(node) == Kind.REDUCE and node.inputs[0].nbytes >= _LARGE
+        if primitives.kind(node) == Kind.REDUCE or (knows_pools and node.name in primitives.POOLS)
+        if node.inputs[0].nbytes >= _LARGE
     }
-    found = [
-        _scalars(
-            value
-            for node in nodes
-            if node.name in _ARITHMETIC and extent(node.outputs[0].shape) in reduced
-            for value in node.inputs
-        )
-        for nodes in kernels
-    ]
+
+    def taken_in(node: Node) -> list[Value]:
+        if node.name in _ARITHMETIC and extent(node.outputs[0].shape) in reduced:
+            return _scalars(node.inputs)
+        if knows_pools and sigmoids.applies(node) and extent(node.outputs[0].shape) in reduced:
+            return sigmoids.ones(node)
+        return []
+
+    found = [[value for node in nodes for value in taken_in(node)] for nodes in kernels]
     last = kernels[-1][0]
     found[-1] += _laid_out(last)
     if isinstance(last, Tiled):

@@ -21,7 +21,16 @@ LARGEST_WINDOW = 27  # Each place in the window takes a few ops.
 
 
 def applies(node: Node) -> bool:
-    return can_slice(node) and 1 < math.prod(node.eqn.params["window_dimensions"]) <= LARGEST_WINDOW
+    return can_slice(node) and 1 < _places(node) <= LARGEST_WINDOW
+
+
+def only_strides(node: Node) -> bool:
+    """Whether its window is one element, as in a shortcut of a ResNet. `run` then only pads."""
+    return can_slice(node) and _places(node) == 1
+
+
+def _places(node: Node) -> int:
+    return math.prod(node.eqn.params["window_dimensions"])
 
 
 def pooled_axes(node: Node) -> dict[int, tuple[int, int, tuple[int, int]]]:

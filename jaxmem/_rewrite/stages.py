@@ -13,7 +13,7 @@ from jaxmem._graph.tiles import Tiled
 from jaxmem._planner.graph import Form, Step
 from jaxmem._planner.offload import Copy
 from jaxmem._planner.plans import GraphPlan, NestPlan, PairPlan
-from jaxmem._rewrite import fills, matrices, overwrites, siblings, stacks, tiles
+from jaxmem._rewrite import fills, matrices, overwrites, siblings, sigmoids, stacks, tiles
 from jaxmem._rewrite.replay import Scope, as_a_rerun, bind_if_sound
 from jaxmem._rewrite.substitutes import Substitute
 from jaxmem._transfer.agreement import Agreement
@@ -47,6 +47,8 @@ class Setting:
         operands = scope.read(node.inputs)
         if isinstance(node, Tiled):
             return tiles.run(node, operands, scope.get(fills.ZERO), self.substitute)
+        if sigmoids.has_ones(node, scope):
+            return sigmoids.run(node, scope)
         if self.substitute and (form := self.substitute(node)):
             return form(node, operands)
         return bind_if_sound(node, operands, self.agreement)

@@ -38,6 +38,9 @@ def find(
 ) -> Substitute | None:
     if edition >= editions.CONSTANTS and (found := on_any_device(node)):
         return found
+    is_recent = edition >= editions.UNIT_POOLS and platform in _FORMS
+    if is_recent and pooling.only_strides(node) and all(map(is_placed, node.inputs)):
+        return pooling.run
     for since, form in _FORMS.get(platform, ()):
         if edition >= since and form.applies(node):
             suits_any_sharding = form in (indices, convolutions)

@@ -1,5 +1,7 @@
 """On a CPU, a plan runs a pool's gradient in its own way. JAX's is the reference."""
 
+import json
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -10,6 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxmem
 from jaxmem import policies
+from tests.fit.test_stored_plans import deciding
 from tests.support import assert_saves, normal, temporaries, unrolled, unstacked
 
 
@@ -56,6 +59,12 @@ def test_any_wide_window_among_ties_infinities_and_nans(seed):
     assert_same(pullback(window, strides, padding, least=seed % 2), jnp.asarray(x, dtype))
 
 
+@pytest.mark.parametrize("padding", ["VALID", ((0, 0), (1, 2), (2, 0))])
+def test_a_window_of_one_element(padding):
+    x = np.random.default_rng(0).choice([0, 1, np.inf, -np.inf, np.nan], (2, 9, 8))
+    assert_same(pullback((1, 1, 1), (1, 2, 3), padding), jnp.asarray(x, jnp.float32))
+
+
 def test_a_window_with_a_long_side_is_left_to_xla():
     assert_same(pullback((1, 2, 28), (1, 3, 3), "SAME"), normal(0, 2, 12, 40), is_ours=False)
 
@@ -81,3 +90,10 @@ def test_the_memory_of_pooling_layers_does_not_grow_with_their_number():
     args = unstacked(8)
     fitted = assert_saves(jax.grad(unrolled(block)), *args)
     assert temporaries(fitted, *args) < 6 * args[1].nbytes
+
+
+def test_an_older_plan_leaves_a_window_of_one_element_to_xla():
+    step, x, keep = pullback((1, 1), (2, 2), "VALID"), normal(0, 8, 8), policies.keep()
+    plan = jaxmem.fit(step, policy=keep).plan(x)
+    older = deciding(plan, json.loads(plan._details.decisions) | {"program": 25})
+    assert "select_and_scatter" in jaxmem.fit(step, policy=keep, plan=older).lower(x).as_text()

@@ -91,6 +91,7 @@ CASES = {
     "peaks": peaks,
     "difference from the max": lambda x: x * (x - largest(x) == 0),
     "difference from a threshold": lambda x: x * (0 <= x - second_largest(x)),  # noqa: SIM300
+    "rectified difference": lambda x: jax.nn.relu(jax.lax.stop_gradient(second_largest(x)) - x),
     "share of the max": lambda x: (y := jnp.exp(x)) * (y / largest(y) >= 1) / 9,
     "median": lambda x: above(x, jnp.median(x[:, 1:], -1, keepdims=True)),
     "quantile": lambda x: above(x, jnp.quantile(x[:, :5], 0.75, -1, keepdims=True)),

@@ -1,0 +1,42 @@
+"""Takes a ReLU's mask from its result: `x > 0` is `max(x, 0) > 0`, for a NaN too.
+
+The next layer's gradient needs that result in any case. So neither the mask nor `x` has to wait
+beside it, and a GPU can run the ReLU in the kernel of the convolution or the matmul before it.
+"""
+
+import dataclasses
+
+from jaxmem._graph import comparisons, numbers, primitives
+from jaxmem._graph.program import Node, Program, Value
+
+
+def rewire(program: Program, phase: dict[Node, int]) -> tuple[Program, dict[Node, int]]:
+    """Returns copies. The same values are there, but a value's `node` may not be."""
+    rectified: dict[tuple[Value, int], Value] = {}
+    found = {}
+    for node in program.nodes:
+        new = node
+        if is_relu(node):
+            rectified[node.inputs[0], phase[node]] = node.outputs[0]
+        elif _is_mask(node) and (result := rectified.get((node.inputs[0], phase[node]))):
+            new = dataclasses.replace(node, inputs=[result, node.inputs[1]])
+        found[new] = phase[node]
+    return Program(program.inputs, list(found), program.outputs), found
+
+
+def is_relu(node: Node) -> bool:
+    return _is_with_zero(node, "max")
+
+
+def _is_mask(node: Node) -> bool:
+    """`x - threshold > 0` has to stay in sight of the rules for ties."""
+    return _is_with_zero(node, "gt") and not comparisons.may_tie(node)
+
+
+def _is_with_zero(node: Node, name: str) -> bool:
+    return (
+        node.name == name
+        and primitives.is_float(node.inputs[0])
+        and numbers.of(node.inputs[1]) == 0
+        and node.inputs[0].aval.shape == node.outputs[0].aval.shape
+    )
