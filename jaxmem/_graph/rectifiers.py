@@ -34,9 +34,9 @@ def _is_mask(node: Node) -> bool:
 
 
 def _is_with_zero(node: Node, name: str) -> bool:
-    return (
-        node.name == name
-        and primitives.is_float(node.inputs[0])
-        and numbers.of(node.inputs[1]) == 0
-        and node.inputs[0].aval.shape == node.outputs[0].aval.shape
-    )
+    """And its result is laid out as its operand is."""
+    if node.name != name or not primitives.is_float(node.inputs[0]):
+        return False
+    operand, result = node.inputs[0].aval, node.outputs[0].aval
+    is_alike = operand.shape == result.shape and operand.sharding == result.sharding
+    return is_alike and numbers.of(node.inputs[1]) == 0
