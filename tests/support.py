@@ -25,6 +25,17 @@ def import_nnx():
     return pytest.importorskip("flax.nnx", exc_type=ImportError)
 
 
+def slow_but(quick, these):
+    """A test's parameters, of which only the `quick` ones are in `make test`."""
+    return [
+        pytest.param(
+            *(each if isinstance(each, tuple) else [each]),
+            marks=[] if each in quick else pytest.mark.slow,
+        )
+        for each in these
+    ]
+
+
 def assert_close(actual, expected, tolerance=2e-4):
     """Each array, relative to its largest element."""
     chex.assert_trees_all_equal_structs(actual, expected)

@@ -15,7 +15,7 @@ from benchmarks.h100 import h100s
 from benchmarks.measure import hand_jit, matmul_flops
 from benchmarks.sharded import LAYOUTS, Stack
 from tests.fit.test_stored_plans import FIXTURES
-from tests.support import assert_close, normal, peak, temporaries
+from tests.support import assert_close, normal, peak, slow_but, temporaries
 
 
 def on_cpus(layout, is_scanned):
@@ -111,7 +111,10 @@ def test_gradients_that_are_constrained_as_they_lie_are_not_estimated_twice():
 
 @pytest.mark.parametrize(
     ("layout", "is_scanned"),
-    [*((name, False) for name in LAYOUTS), ("data", True), ("sequence", True)],
+    slow_but(
+        [("sequence", False), ("data", True)],
+        [*((name, False) for name in LAYOUTS), ("data", True), ("sequence", True)],
+    ),
 )
 def test_sums_that_pass_fewer_barriers_give_the_plain_gradient(layout, is_scanned, large_gpu_rules):
     model = on_cpus(layout, is_scanned)

@@ -16,10 +16,9 @@ from benchmarks.h100 import on_h100
 from jaxmem import policies
 from jaxmem._graph import draws
 from tests.fit import attentions
-from tests.fit.test_logit_tiles import slow_but
 from tests.fit.test_query_tiles import check, has_a_square
 from tests.fit.test_stored_plans import FIXTURES
-from tests.support import assert_close, normal, peak, temporaries
+from tests.support import assert_close, normal, peak, slow_but, temporaries
 
 pytestmark = pytest.mark.usefixtures("small_tiles")
 

@@ -21,7 +21,7 @@ from benchmarks.h100 import h100s, on_h100
 from jaxmem import policies
 from tests.fit import losses
 from tests.fit.test_stored_plans import FIXTURES
-from tests.support import assert_close, normal, peak, temporaries
+from tests.support import assert_close, normal, peak, slow_but, temporaries
 
 BATCH, LENGTH, WIDTH, CLASSES = 8, 24, 4, 128
 
@@ -74,10 +74,6 @@ def test_a_step_fits_in_a_fraction_of_its_logits_and_computes_them_once():
     assert plan._details.flops == pytest.approx([flops, flops])
     assert plan.recomputed_bytes < logits / 10
     assert re.search(r"In 16 tiles: float32\[16, 128, 4096\] from .*logits_of", str(plan))
-
-
-def slow_but(quick, these):
-    return [pytest.param(each, marks=[] if each in quick else pytest.mark.slow) for each in these]
 
 
 @pytest.mark.parametrize(

@@ -18,9 +18,8 @@ from benchmarks.h100 import on_h100
 from jaxmem import policies
 from tests.fit import attentions
 from tests.fit.attentions import inputs, loss_with
-from tests.fit.test_logit_tiles import slow_but
 from tests.fit.test_stored_plans import FIXTURES
-from tests.support import assert_close, normal, peak, temporaries
+from tests.support import assert_close, normal, peak, slow_but, temporaries
 
 LENGTH = 128
 

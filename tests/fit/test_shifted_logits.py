@@ -12,8 +12,8 @@ import jaxmem
 from benchmarks import measure
 from jaxmem import policies
 from tests.fit import losses
-from tests.fit.test_logit_tiles import BATCH, LENGTH, check, inputs, model, slow_but
-from tests.support import assert_close, temporaries
+from tests.fit.test_logit_tiles import BATCH, LENGTH, check, inputs, model
+from tests.support import assert_close, slow_but, temporaries
 
 ROWS = BATCH * LENGTH
 

@@ -14,7 +14,7 @@ import jaxmem
 from benchmarks.measure import hand_jit, matmul_flops
 from jaxmem import policies
 from tests.fit.test_stored_plans import FIXTURES, deciding
-from tests.support import assert_close, normal, peak, scanned, temporaries, unrolled
+from tests.support import assert_close, normal, peak, scanned, slow_but, temporaries, unrolled
 
 
 @pytest.fixture(params=["cpu", "gpu"])
@@ -53,7 +53,7 @@ def inputs(model, layers=3, width=16, batch=512):
 
 
 @pytest.mark.parametrize("model", [unrolled, scanned])
-@pytest.mark.parametrize("block", [gated, uneven, apart, indexed])
+@pytest.mark.parametrize("block", slow_but([uneven], [gated, uneven, apart, indexed]))
 def test_the_gradient_is_the_plain_one(rules, block, model):
     step, args = jax.value_and_grad(model(block), (0, 1)), inputs(model)
     assert_close(jaxmem.fit(step, "min")(*args), jax.jit(step)(*args))
@@ -101,7 +101,7 @@ def test_a_part_is_compared_with_the_maximum_of_its_own_run(rules, drift):
     assert_close(fitted(*args), jax.jit(step)(*args))
 
 
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("kind", slow_but([AxisType.Explicit], [AxisType.Auto, AxisType.Explicit]))
 def test_rows_that_are_sharded(rules, kind):
     mesh, (weights, x) = jax.make_mesh((4,), ("data",), (kind,)), inputs(unrolled)
     step, x = jax.grad(unrolled(gated)), jax.device_put(x, NamedSharding(mesh, P("data")))
