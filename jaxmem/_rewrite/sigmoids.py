@@ -22,6 +22,7 @@ def applies(node: Node) -> bool:
     return (
         node.name == "logistic"
         and node.outputs[0].aval.dtype == np.float32
+        and not node.outputs[0].aval.weak_type
         and node.eqn.params["accuracy"] is None
     )
 
