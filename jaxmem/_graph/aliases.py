@@ -27,6 +27,9 @@ class Alias(core.Primitive):
 def rename(
     program: Program, phase: dict[Node, int], renamed: Callable[[Node], Node]
 ) -> tuple[Program, dict[Node, int]]:
-    """Returns copies. The same values are there, but a value's `node` may not be."""
+    """Returns copies. The same values are there, but a value's `node` may not be.
+
+    `renamed` is given each node once, in the program's order.
+    """
     phase = {renamed(node): phase[node] for node in program.nodes}
     return Program(program.inputs, list(phase), program.outputs), phase

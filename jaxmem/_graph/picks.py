@@ -14,21 +14,22 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxmem._graph import numbers, primitives
+from jaxmem._graph import aliases, numbers, primitives
 from jaxmem._graph.aliases import Alias
 from jaxmem._graph.program import Node, Program, Value
 from jaxmem._planner.graph import Kind
 
 
 def rename(program: Program, phase: dict[Node, int]) -> tuple[Program, dict[Node, int]]:
-    """Returns copies. The same values are there, but a value's `node` may not be."""
+    """Returns copies, as `aliases.rename` does."""
     makers: dict[Value, Node] = {}
-    found = {}
-    for node in program.nodes:
+
+    def recorded(node: Node) -> Node:
         new = _renamed(node, makers)
         makers.update(dict.fromkeys(node.outputs, new))
-        found[new] = phase[node]
-    return Program(program.inputs, list(found), program.outputs), found
+        return new
+
+    return aliases.rename(program, phase, recorded)
 
 
 def _renamed(node: Node, makers: Mapping[Value, Node]) -> Node:

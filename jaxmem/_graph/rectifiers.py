@@ -6,22 +6,22 @@ beside it, and a GPU can run the ReLU in the kernel of the convolution or the ma
 
 import dataclasses
 
-from jaxmem._graph import comparisons, numbers, primitives
+from jaxmem._graph import aliases, comparisons, numbers, primitives
 from jaxmem._graph.program import Node, Program, Value
 
 
 def rewire(program: Program, phase: dict[Node, int]) -> tuple[Program, dict[Node, int]]:
-    """Returns copies. The same values are there, but a value's `node` may not be."""
+    """Returns copies, as `aliases.rename` does."""
     rectified: dict[tuple[Value, int], Value] = {}
-    found = {}
-    for node in program.nodes:
-        new = node
+
+    def rewired(node: Node) -> Node:
         if is_relu(node):
             rectified[node.inputs[0], phase[node]] = node.outputs[0]
         elif _is_mask(node) and (result := rectified.get((node.inputs[0], phase[node]))):
-            new = dataclasses.replace(node, inputs=[result, node.inputs[1]])
-        found[new] = phase[node]
-    return Program(program.inputs, list(found), program.outputs), found
+            return dataclasses.replace(node, inputs=[result, node.inputs[1]])
+        return node
+
+    return aliases.rename(program, phase, rewired)
 
 
 def is_relu(node: Node) -> bool:

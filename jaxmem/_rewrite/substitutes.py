@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -15,18 +15,34 @@ from jaxmem._rewrite.replay import Scope, bind
 
 Substitute = Callable[[Node, Sequence[Any]], Sequence[Any]]
 
+
+class _Form(NamedTuple):
+    since: int
+    """The edition in which it came in."""
+    applies: Callable[[Node], bool]
+    run: Substitute
+    suits_any_sharding: bool = False
+
+
 _FORMS = {
     "cpu": (
-        (editions.SUBSTITUTES, matmuls),
-        (editions.SUBSTITUTES, pooling),
-        (editions.WIDE_POOLS, wide_pools),
-        (editions.GROUPS, groups),
-        (editions.INDICES, indices),
-        (editions.CONVOLUTIONS, convolutions),
+        _Form(editions.SUBSTITUTES, matmuls.applies, matmuls.run),
+        _Form(editions.SUBSTITUTES, pooling.applies, pooling.run),
+        _Form(editions.UNIT_POOLS, pooling.only_strides, pooling.run),
+        _Form(editions.WIDE_POOLS, wide_pools.applies, wide_pools.run),
+        _Form(editions.GROUPS, groups.applies, groups.run),
+        _Form(editions.INDICES, indices.applies, indices.run, suits_any_sharding=True),
+        _Form(
+            editions.CONVOLUTIONS, convolutions.applies, convolutions.run, suits_any_sharding=True
+        ),
     ),
-    "gpu": ((editions.GPU_POOLS, pooling), (editions.WIDE_POOLS, wide_pools)),
+    "gpu": (
+        _Form(editions.GPU_POOLS, pooling.applies, pooling.run),
+        _Form(editions.UNIT_POOLS, pooling.only_strides, pooling.run),
+        _Form(editions.WIDE_POOLS, wide_pools.applies, wide_pools.run),
+    ),
 }
-"""With the edition in which each came in. The first that applies is taken."""
+"""The first that applies is taken."""
 
 
 def on_any_device(node: Node) -> Substitute | None:
@@ -38,14 +54,10 @@ def find(
 ) -> Substitute | None:
     if edition >= editions.CONSTANTS and (found := on_any_device(node)):
         return found
-    is_recent = edition >= editions.UNIT_POOLS and platform in _FORMS
-    if is_recent and pooling.only_strides(node) and all(map(is_placed, node.inputs)):
-        return pooling.run
-    for since, form in _FORMS.get(platform, ()):
-        if edition >= since and form.applies(node):
-            suits_any_sharding = form in (indices, convolutions)
-            if suits_any_sharding or all(map(is_placed, node.inputs)):
-                return form.run
+    for form in _FORMS.get(platform, ()):
+        applies = edition >= form.since and form.applies(node)
+        if applies and (form.suits_any_sharding or all(map(is_placed, node.inputs))):
+            return form.run
     return None
 
 
