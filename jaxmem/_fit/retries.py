@@ -14,6 +14,7 @@ def earlier_editions(solver: Solver) -> list[int]:
     problem, program = solver.problem, solver.program
     nodes = (node for part in program.walk() for node in part.nodes)
     differs = {
+        26: any(tiling.may_tile(solver, kind) for kind in Tiling),
         25: any(node.name in _CHANGED_IN_26 or rectifiers.is_relu(node) for node in nodes),
         24: problem.structure(editions.CROPS - 1) is not program
         or tiles.has_draws(program, problem.devices[0].platform),

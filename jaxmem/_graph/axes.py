@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from jaxmem._graph import lookups, primitives
 from jaxmem._graph.program import Node, Value
+from jaxmem._planner import editions
 
 ELEMENTWISE = primitives.names(
     "abs add add_any and convert_element_type copy cos div eq erf exp exp2 expm1 ge gt integer_pow "
@@ -25,27 +26,44 @@ _WITH_SUMS = (
     | lookups.NAMES
     | primitives.names("clamp concatenate log2 outer_product pad reshard sign slice")
 )
+_CUMULATIVE = primitives.names("cumlogsumexp cummax cummin cumprod cumsum")
+_WITH_TIES = (
+    _WITH_SUMS
+    | _CUMULATIVE
+    | primitives.names(
+        "acos acosh asin asinh atan atan2 atanh bessel_i0e bessel_i1e bitcast_convert_type cbrt "
+        "cosh digamma erf_inv erfc fma fmuladd lgamma polynomial rem rev shift_left "
+        "shift_right_arithmetic shift_right_logical sinh tan"
+    )
+)
+_MOVING = _CUMULATIVE | primitives.names("concatenate pad rev slice")
+"""Along some axes, an element comes from other places than its own."""
 
 _Axis = tuple[Value, int]
 
 
-def is_known(node: Node, *, splits_sums: bool) -> bool:
-    """Stored plans depend on both lists."""
+def is_known(node: Node, edition: int) -> bool:
+    """Stored plans depend on all the lists."""
     if node.name == "reshape" and node.eqn.params["dimensions"]:
         return False
-    return node.name in (_WITH_SUMS if splits_sums else _WITHOUT_SUMS)
+    if node.name == "bitcast_convert_type" and node.inputs[0].shape != node.outputs[0].shape:
+        return False
+    if node.name == "rem" and primitives.is_float(node.inputs[0]):
+        return False  # It may have to agree with a rounding elsewhere.
+    if edition >= editions.TILED_TIES:
+        return node.name in _WITH_TIES
+    return node.name in (_WITH_SUMS if edition >= editions.QUERIES else _WITHOUT_SUMS)
 
 
-def follow(
-    nodes: Iterable[Node], start: Value, axis: int, *, splits_sums: bool
-) -> dict[Value, int] | None:
+def follow(nodes: Iterable[Node], start: Value, axis: int, edition: int) -> dict[Value, int] | None:
     """Where each value has that axis of `start`. None if a node mixes the axis's parts.
 
-    The nodes give the same for the n-th part of each such axis as they do for the whole. With
-    `splits_sums` a node may also reduce the axis, and then gives a term for each part.
+    The nodes give the same for the n-th part of each such axis as they do for the whole. From
+    `editions.QUERIES` on, a node may also reduce the axis, and then gives a term for each part.
     """
     links: dict[_Axis, list[_Axis]] = collections.defaultdict(list)
     mixed: set[_Axis] = set()
+    splits_sums = edition >= editions.QUERIES
 
     def link(one: _Axis, other: _Axis) -> None:
         links[one].append(other)
@@ -53,7 +71,7 @@ def follow(
 
     for node in nodes:
         (result,), summed = node.outputs, set[tuple[int, int]]()
-        for (one, left), (other, right) in _sums(node) if splits_sums else ():
+        for (one, left), (other, right) in _sums(node, edition) if splits_sums else ():
             link((node.inputs[one], left), (node.inputs[other], right))
             summed |= {(one, left), (other, right)}
         for which, (operand, places) in enumerate(zip(node.inputs, _places(node), strict=True)):
@@ -80,13 +98,15 @@ def follow(
     return found
 
 
-def _sums(node: Node) -> Iterator[tuple[tuple[int, int], tuple[int, int]]]:
+def _sums(node: Node, edition: int) -> Iterator[tuple[tuple[int, int], tuple[int, int]]]:
     """The axes that it reduces together, each as an operand's place and an axis of that."""
     if node.name in _REDUCTIONS:
         yield from (((0, at), (0, at)) for at in node.eqn.params["axes"])
     elif node.name == "dot_general":
         left, right = node.eqn.params["dimension_numbers"][0]
         yield from (((0, here), (1, there)) for here, there in zip(left, right, strict=True))
+    elif node.name == "scatter-add" and edition >= editions.BIASES:
+        yield from (((1, here), (2, there)) for here, there in lookups.summed(node))
 
 
 def _places(node: Node) -> Sequence[Sequence[int | None]]:
@@ -96,6 +116,9 @@ def _places(node: Node) -> Sequence[Sequence[int | None]]:
         return [_without(ranks[0], params["axes"])]
     if node.name in lookups.NAMES:
         return lookups.places(node)
+    if node.name in _MOVING:
+        cut = changed(node)
+        return [[None if at in cut else at for at in range(rank)] for rank in ranks]
     match node.name:
         case "squeeze":
             return [_without(ranks[0], params["dimensions"])]
@@ -105,9 +128,6 @@ def _places(node: Node) -> Sequence[Sequence[int | None]]:
             return [[params["permutation"].index(at) for at in range(ranks[0])]]
         case "reshape":
             return [_reshaped(node)]
-        case "concatenate" | "pad" | "slice":
-            cut = changed(node)
-            return [[None if at in cut else at for at in range(rank)] for rank in ranks]
         case "dot_general" | "outer_product":
             summed, batches = params["dimension_numbers"]
             found, free = [], len(batches[0])
@@ -132,7 +152,11 @@ def _reshaped(node: Node) -> list[int | None]:
 
 
 def changed(node: Node) -> list[int]:
-    """The axes along which it cuts, pads or joins."""
+    """The axes along which it cuts, pads, joins, reverses or accumulates."""
+    if node.name in _CUMULATIVE:
+        return [node.eqn.params["axis"]]
+    if node.name == "rev":
+        return list(node.eqn.params["dimensions"])
     if node.name == "concatenate":
         return [node.eqn.params["dimension"]]
     if node.name == "pad":  # It can shift an axis and keep its extent.
@@ -151,6 +175,4 @@ def _made_whole(node: Node) -> Iterable[int]:
             return [node.eqn.params["dimension"]]
         case "reshape":
             return every.difference(_reshaped(node))
-        case "concatenate" | "pad" | "slice":
-            return changed(node)
-    return []
+    return changed(node) if node.name in _MOVING else []

@@ -4,7 +4,7 @@ import functools
 
 from jaxmem._graph import noise, primitives
 from jaxmem._graph.program import Node, Value
-from jaxmem._graph.regions import Region, Wiring, may_run_twice
+from jaxmem._graph.regions import Region, Wiring, may_be_borrowed
 from jaxmem._planner.graph import Kind
 
 _REACH = 8  # How many ops it may take to make a wide mask.
@@ -78,4 +78,6 @@ def _is_copied(node: Node, region: Region) -> bool:
 
 def _is_light(node: Node, region: Region) -> bool:
     is_quick = primitives.kind(node) <= Kind.DEAR or noise.is_bits(node)
-    return node not in region.own and is_quick and may_run_twice(node, region)
+    if region.is_broad and region.is_wide(node.outputs[0]):  # As of distances, or of one-hot rows.
+        is_quick = is_quick or node.name in ("dot_general", "reduce_sum")
+    return node not in region.own and is_quick and may_be_borrowed(node, region)

@@ -9,17 +9,19 @@ from collections.abc import Iterator, Sequence
 from jaxmem._graph import axes, borrowing, primitives, regions
 from jaxmem._graph.program import Node, Program, Value
 from jaxmem._graph.regions import Region, Wiring
+from jaxmem._planner import editions
 from jaxmem._planner.graph import Kind
 
 
-def find(program: Program, least_bytes: int) -> Iterator[Region]:
+def find(program: Program, least_bytes: int, edition: int) -> Iterator[Region]:
     """Each first with all the narrow ops between its passes, then with only those inside one."""
     seeds = [node for node in program.nodes if _is_seed(node, least_bytes)]
     if not seeds:
         return
     wiring, seen = Wiring(program), set[Node]()
+    edition = max(edition, editions.QUERIES)  # Logits had sums before scores did.
     for seed in (seed for seed in seeds if seed not in seen):
-        wide = Region(seed, {seed}, set(), splits_sums=True, on_logits=True)
+        wide = Region(seed, {seed}, set(), edition, on_logits=True)
         is_closed = _add_wide_ops(wide, wiring)
         seen.update(wide.own)
         if is_closed:
@@ -48,7 +50,7 @@ def _add_wide_ops(region: Region, wiring: Wiring) -> bool:
 
 
 def _can_hold(region: Region, node: Node) -> bool:
-    is_known = axes.is_known(node, splits_sums=True) and not primitives.is_rounding(node)
+    is_known = axes.is_known(node, region.edition) and not primitives.is_rounding(node)
     return is_known and not regions.narrows_at_once(node, region)
 
 
@@ -60,7 +62,7 @@ def _sources(value: Value, region: Region, wiring: Wiring) -> Iterator[Node]:
     if node.name in primitives.VIEWS:
         for operand in node.inputs:
             yield from _sources(operand, region, wiring)
-    elif node.level and axes.is_known(node, splits_sums=True):
+    elif node.level and axes.is_known(node, region.edition):
         yield node
     else:  # Such as a teacher's logits.
         yield from regions.widening(value, region, wiring)

@@ -44,12 +44,23 @@ def _of_a_gather(node: Node) -> list[dict[int, int]]:
     return [of_operand, of_indices]
 
 
+def summed(scatter: Node) -> list[tuple[int, int]]:
+    """The axes along which updates may meet in one element: that of the indices, and their own."""
+    batching = scatter.eqn.params["dimension_numbers"].scatter_indices_batching_dims
+    return [(at, own) for at, own in enumerate(_scattered(scatter)) if at not in batching]
+
+
+def _scattered(scatter: Node) -> list[int]:
+    """The updates' axes that go with those of the indices."""
+    windows = scatter.eqn.params["dimension_numbers"].update_window_dims
+    return [at for at in range(scatter.inputs[2].aval.ndim) if at not in windows]
+
+
 def _of_a_scatter(node: Node) -> list[dict[int, int]]:
     (operand, _, updates), dims = node.inputs, node.eqn.params["dimension_numbers"]
     along = zip(dims.scatter_indices_batching_dims, dims.operand_batching_dims, strict=True)
     of_indices = dict(along)
-    scattered = [at for at in range(updates.aval.ndim) if at not in dims.update_window_dims]
-    of_updates = {scattered[at]: place for at, place in of_indices.items()}
+    of_updates = {_scattered(node)[at]: place for at, place in of_indices.items()}
     lost = (*dims.inserted_window_dims, *dims.operand_batching_dims)
     windows = [at for at in range(operand.aval.ndim) if at not in lost]
     for at, place in zip(dims.update_window_dims, windows, strict=True):

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from jaxmem._graph import axes, comparisons, noise, primitives
 from jaxmem._graph.program import Node, Program, Value, readers_of
+from jaxmem._planner import editions
 from jaxmem._planner.graph import Kind
 
 _WIDE = 2  # Times the elements of both of a matmul's operands.
@@ -23,19 +24,27 @@ class Region:
     """The matmuls that widen, and all that follows from them up to those that narrow."""
     borrowed: set[Node]
     """The views and masks that it reads, which it can make for itself."""
-    splits_sums: bool
-    """Whether its ops may reduce the axis that is cut."""
+    edition: int
     on_logits: bool = False
     """Whether `logits.py` found it."""
     may_draw: bool = False
     """Whether it may borrow what makes dropout's mask."""
+    is_broad: bool = False
+    """Whether an array counts as wide from `least_widened` on, as a bias for each head does."""
+
+    @property
+    def splits_sums(self) -> bool:
+        """Whether its ops may reduce the axis that is cut."""
+        return self.edition >= editions.QUERIES
 
     @property
     def has_draws(self) -> bool:
         return any(map(noise.is_bits, self.borrowed))
 
     def is_wide(self, value: Value) -> bool:
-        return value.is_array and _WIDE * value.aval.size > self.seed.outputs[0].aval.size
+        size = value.aval.size if value.is_array else 0
+        is_like_the_seed = _WIDE * size > self.seed.outputs[0].aval.size
+        return is_like_the_seed or (self.is_broad and size >= least_widened(self.seed))
 
 
 class Wiring:
@@ -47,10 +56,13 @@ class Wiring:
         self.readers = readers_of(program.nodes)
 
 
+def least_widened(matmul: Node, times: int = _WIDE) -> int:
+    """In elements."""
+    return times * sum(value.aval.size for value in matmul.inputs)
+
+
 def widens(node: Node, times: int = _WIDE) -> bool:
-    if node.name != "dot_general":
-        return False
-    return node.outputs[0].aval.size >= times * sum(value.aval.size for value in node.inputs)
+    return node.name == "dot_general" and node.outputs[0].aval.size >= least_widened(node, times)
 
 
 def is_batched(matmul: Node) -> bool:
@@ -63,15 +75,22 @@ def narrows_at_once(node: Node, region: Region) -> bool:
     return is_plain and sum(map(region.is_wide, node.inputs)) == 1
 
 
-def makes_scores(node: Node, *, splits_sums: bool) -> bool:
-    return widens(node) and (is_batched(node) or (splits_sums and widens(node, _WIDE_UNBATCHED)))
+def makes_scores(node: Node, edition: int) -> bool:
+    is_hidden_layer = edition >= editions.QUERIES and widens(node, _WIDE_UNBATCHED)
+    return is_hidden_layer or (widens(node) and is_batched(node))
 
 
 def may_run_twice(node: Node, region: Region) -> bool:
+    """A tie is sound only if the op that makes it again also makes both of its sides."""
+    is_tie = region.edition >= editions.TILED_TIES and comparisons.may_tie(node)
+    return is_tie or may_be_borrowed(node, region)
+
+
+def may_be_borrowed(node: Node, region: Region) -> bool:
     """A tie may be with what the first run gave to others."""
     if region.may_draw and noise.is_part_of_a_draw(node):
         return True
-    is_known = axes.is_known(node, splits_sums=region.splits_sums)
+    is_known = axes.is_known(node, region.edition)
     return is_known and primitives.is_repeatable(node) and not comparisons.may_tie(node)
 
 
@@ -90,4 +109,4 @@ def widening(value: Value, region: Region, wiring: Wiring) -> Iterator[Node]:
 def _widens_for(node: Node, region: Region) -> bool:
     if region.on_logits:
         return widens(node) and not is_batched(node)
-    return makes_scores(node, splits_sums=region.splits_sums)
+    return makes_scores(node, region.edition)

@@ -19,6 +19,7 @@ from jaxmem._graph import axes, numbers, primitives, regions
 from jaxmem._graph.aliases import Alias
 from jaxmem._graph.program import Node, Program, Value
 from jaxmem._graph.regions import Wiring, widens
+from jaxmem._planner import editions
 
 _LARGE = 2**19  # Elements.
 _ENDS = primitives.names("pad slice")
@@ -137,7 +138,7 @@ def _find(first: Node, wiring: Wiring, outputs: Set[Value]) -> _Shift | None:
             found.update(new)
     nodes = sorted(found, key=wiring.position.__getitem__)
     inner = [node for node in nodes if node.name not in _ENDS]
-    axis = axes.follow(inner, whole, kept[0], splits_sums=True)
+    axis = axes.follow(inner, whole, kept[0], editions.SHIFTS)
     if not axis:
         return None
     # A slice's result gets the maker of its operand, so that has to be one of them.
@@ -151,7 +152,7 @@ def _find(first: Node, wiring: Wiring, outputs: Set[Value]) -> _Shift | None:
 def _is_known(node: Node) -> bool:
     if node.name == "dot_general":
         return not regions.is_batched(node)
-    return node.name in _KNOWN and axes.is_known(node, splits_sums=True)
+    return node.name in _KNOWN and axes.is_known(node, editions.SHIFTS)
 
 
 def _is_sound(shift: _Shift) -> bool:

@@ -67,7 +67,7 @@ def choose(region: Region, least: Least, barred: Set[Value]) -> Cut | None:
 def _along(first: int, region: Region, least: Least) -> Iterator[Cut]:
     """That axis of the seed's result. Unless it `splits_sums`, it is whole on each device."""
     (start,), made = region.seed.outputs, [node.outputs[0] for node in region.own]
-    axis = axes.follow(region.own | region.borrowed, start, first, splits_sums=region.splits_sums)
+    axis = axes.follow(region.own | region.borrowed, start, first, region.edition)
     if axis is None:
         return
     sums = tile_sums.find(region.own, axis)

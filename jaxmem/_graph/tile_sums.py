@@ -19,7 +19,7 @@ from jaxmem._graph.shardings import Split, split_of
 @dataclasses.dataclass(frozen=True)
 class Sum:
     node: Node
-    """A matmul or a reduction. A maximum, say, is put together just as a sum is."""
+    """A matmul, a reduction or a scatter. A maximum, say, is put together just as a sum is."""
     operands: Sequence[Split] = ()
     """How they are split to make a term. Empty if no device has terms of its own."""
     terms: Split = dataclasses.field(default_factory=list)
@@ -47,7 +47,8 @@ def find(nodes: Iterable[Node], axis: Mapping[Value, int]) -> dict[Value, Sum]:
 
 
 def _sum(node: Node) -> Sum:
-    if not all(isinstance(value.sharding, NamedSharding) for value in node.inputs):
+    is_on_a_mesh = all(isinstance(value.sharding, NamedSharding) for value in node.inputs)
+    if not is_on_a_mesh or primitives.is_scatter(node):
         return Sum(node)
     splits = [split_of(value) for value in node.inputs]
     batches: Sequence[Sequence[int]]

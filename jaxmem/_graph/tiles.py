@@ -13,10 +13,10 @@ from jax.extend import core
 
 from jaxmem._graph import (
     aliases,
+    biases,
     comparisons,
     logits,
     lookups,
-    noise,
     primitives,
     regions,
     scores,
@@ -64,12 +64,12 @@ def _least(platform: str, kind: Tiling) -> Least:
 
 def may_apply(program: Program, platform: str, kind: Tiling, edition: int) -> bool:
     """Whether it has such a region, at any depth. That is quicker to find than to `fold` it."""
-    if kind == Tiling.FINE_SCORES and over_sums(platform) == 1 and not _has_noise(program):
-        return False
     found = _at_any_depth(program, platform, kind, edition)
     if kind != Tiling.FINE_SCORES:
         return any(found)
-    return any(region.has_draws or _has_finer_tiles(region, platform) for region in found)
+    if edition >= editions.BIASES and has_shared_biases(program, platform):
+        return True
+    return any(r.has_draws or r.is_broad or _has_finer_tiles(r, platform) for r in found)
 
 
 def _at_any_depth(program: Program, platform: str, kind: Tiling, edition: int) -> Iterator[Region]:
@@ -78,8 +78,8 @@ def _at_any_depth(program: Program, platform: str, kind: Tiling, edition: int) -
     return (region for part, _ in parts for region in _find(part, least, kind, edition))
 
 
-def _has_noise(program: Program) -> bool:
-    return any(noise.is_bits(node) for part in program.walk() for node in part.nodes)
+def has_shared_biases(program: Program, platform: str) -> bool:
+    return any(biases.is_any_shared(part, least_bytes(platform)) for part in program.walk())
 
 
 def has_draws(program: Program, platform: str) -> bool:
@@ -89,6 +89,8 @@ def has_draws(program: Program, platform: str) -> bool:
 
 
 def _has_finer_tiles(region: Region, platform: str) -> bool:
+    if over_sums(platform) == 1:
+        return False
     fine, usual = (
         tile_cuts.choose(region, _least(platform, kind), set())
         for kind in (Tiling.FINE_SCORES, Tiling.SCORES)
@@ -114,15 +116,16 @@ def _prepared(
     """With ops in the forms that an axis can be followed through."""
     if kind == Tiling.LOGITS:
         return aliases.rename(program, phase, lookups.batched)
+    if kind == Tiling.FINE_SCORES and edition >= editions.BIASES:
+        program, phase = biases.separate(program, phase, least)
     is_recent = edition >= editions.QUERIES
     return scores.with_slices(program, phase, least) if is_recent else (program, phase)
 
 
 def _find(program: Program, least: int, kind: Tiling, edition: int) -> Iterator[Region]:
     if kind == Tiling.LOGITS:
-        return logits.find(program, least)
-    may_draw = kind == Tiling.FINE_SCORES and edition >= editions.DRAWS
-    return scores.find(program, least, splits_sums=edition >= editions.QUERIES, may_draw=may_draw)
+        return logits.find(program, least, edition)
+    return scores.find(program, least, edition, is_fine=kind == Tiling.FINE_SCORES)
 
 
 def fold(
@@ -154,7 +157,7 @@ def fold(
         if cut := tile_cuts.choose(region, least, barred):
             if folding.overlaps(region):
                 folding = _Folding(*folding.result(), kind)
-            if folding.add(region, cut) or not region.on_logits:
+            if folding.add(region, cut) or not (region.on_logits or region.is_broad):
                 taken |= region.own
     return folding.result() if taken else given
 
@@ -190,9 +193,17 @@ class _Folding:
         leaving = self.leaving(region)
         if any(region.is_wide(value) or value.has_pending_sum for value in leaving):
             return False
+        if region.edition >= editions.BIASES and self._leaves_in_parts(region, leaving):
+            return False
         if not (region.on_logits or all(map(primitives.is_float, leaving))):
             return False
         return any(self._add(groups, region, leaving, cut) for groups in self._groupings(region))
+
+    def _leaves_in_parts(self, region: Region, leaving: set[Value]) -> bool:
+        """Whether its first pass gives others as much as a wide array, as a gate's halves are."""
+        first = (n.outputs[0] for n in region.own if self._phase[n] == self._phase[region.seed])
+        size = sum(value.aval.size for value in leaving.intersection(first))
+        return 2 * size > region.seed.outputs[0].aval.size
 
     def _add(
         self, groups: Iterable[Sequence[Node]], region: Region, leaving: Set[Value], cut: Cut
@@ -227,17 +238,19 @@ class _Folding:
     ) -> list[Tiled]:
         """The op for `members`, unless they only prepare for a later pass.
 
-        It reads what an earlier pass gave to others, and makes all else again.
+        It reads what an earlier pass gave to others, unless a tie hangs on that, and makes all
+        else again.
         """
         results = [node.outputs[0] for node in members if node.outputs[0] in leaving]
         if not results:
             return []
         inputs: list[Value] = []
         nodes: list[Node] = []
+        given = leaving - {*results} - _compared_in(region)
         waiting, seen = list(results), set(results)
         for value in waiting:
             node = self._wiring.maker.get(value)
-            is_ours = node in region.own and (value in results or value not in leaving)
+            is_ours = node in region.own and value not in given
             if node and (is_ours or _is_made_inside(node, region, cut)):
                 nodes.append(node)
                 waiting += (new := [v for v in dict.fromkeys(node.inputs) if v not in seen])
@@ -305,14 +318,20 @@ def _is_made_inside(node: Node, region: Region, cut: Cut) -> bool:
     return value in cut.axis or region.is_wide(value) or node.name in primitives.VIEWS
 
 
+def _compared_in(region: Region) -> set[Value]:
+    if region.edition < editions.TILED_TIES:
+        return set()
+    return {v for chain in comparisons.chains(Program([], [*region.own], [])) for v in chain[1:]}
+
+
 def _is_sound(tiled: Tiled, region: Region) -> bool:
     """No node may read a sum before it is complete, and no choice may be made twice."""
     whole = tiled.whole
     if any(value in tiled.sums for node in whole.nodes for value in node.inputs):
         return False
-    if all(regions.may_run_twice(node, region) for node in whole.nodes):
-        return True
+    if tiled.again and not all(regions.may_run_twice(node, region) for node in whole.nodes):
+        return False
     # The planner sees no tie in here. It might recompute an `x` outside, and save its `max(x)`.
     made = {node.outputs[0] for node in whole.nodes}
     is_closed = all(made.issuperset(chain[1:]) for chain in comparisons.chains(whole))
-    return is_closed and not tiled.again and not comparisons.thresholds(whole)
+    return is_closed and not comparisons.thresholds(whole)

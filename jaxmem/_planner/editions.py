@@ -135,5 +135,9 @@ POOLED_FILLS = 26
 """On a CPU, a constant is pinned before a pool too, and so are a sigmoid's ones."""
 CUDNN = 26
 """`_graph/cudnn.py`, and that a convolution has `EPILOGUES`. It goes by the program's edition."""
+TILED_TIES = 27
+"""Tiles hold any elementwise op, and make ties again. It goes by the edition of the program."""
+BIASES = 27
+"""Fine tiles make a learned bias and its gradient. It goes by the edition of the program."""
 
-FIRST, LATEST = 1, 26
+FIRST, LATEST = 1, 27

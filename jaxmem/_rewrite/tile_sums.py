@@ -10,7 +10,9 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxmem._graph.program import Value
 from jaxmem._graph.shardings import Split
 from jaxmem._graph.tile_sums import Sum, ways, without
+from jaxmem._rewrite.replay import as_written
 from jaxmem._rewrite.substitutes import Substitute
+from jaxmem._transfer.barrier import barrier
 
 _OTHERS: dict[str, tuple[Any, Any]] = {
     "reduce_and": (jax.lax.bitwise_and, jax.lax.reduce_and),
@@ -18,6 +20,7 @@ _OTHERS: dict[str, tuple[Any, Any]] = {
     "reduce_min": (jax.lax.min, jax.lax.reduce_min),
     "reduce_or": (jax.lax.bitwise_or, jax.lax.reduce_or),
 }
+_SCATTER_OPTIONS = "dimension_numbers", "indices_are_sorted", "unique_indices", "mode"
 
 
 def running_type(total: Sum) -> Any:
@@ -29,9 +32,11 @@ def running_type(total: Sum) -> Any:
     return aval.update(shape=shape, sharding=_typed(aval, total.terms))
 
 
-def term(total: Sum, operands: Sequence[Any], form: Substitute) -> Any:
+def term(total: Sum, operands: Sequence[Any], form: Substitute, start: Any) -> Any:
     """One tile's part of the sum, which is not rounded to 16 bits on its way."""
     node = total.node
+    if node.name == "scatter-add":
+        return _scattered(total, *operands, is_first=start == 0)
     if node.name != "dot_general":
         operands = [operands[0].astype(total.dtype)]
     elif isinstance(node.eqn.params["precision"], tuple | None):  # An algorithm has its own types.
@@ -54,6 +59,14 @@ def term(total: Sum, operands: Sequence[Any], form: Substitute) -> Any:
         axis_names=frozenset(mesh.axis_names) - frozenset(mesh.manual_axes),
         check_vma=False,
     )(*map(_retyped, operands, total.operands))
+
+
+def _scattered(total: Sum, operand: Any, indices: Any, updates: Any, *, is_first: Any) -> Any:
+    params = {name: total.node.eqn.params[name] for name in _SCATTER_OPTIONS}
+    with as_written(total.node):
+        once = jnp.where(is_first, operand.astype(total.dtype), 0)
+        made = jax.lax.scatter_add(once, indices, updates.astype(total.dtype), **params)
+    return barrier(made)  # XLA would scatter into the running sum, where small updates get lost.
 
 
 def added(total: Sum, running: Any, new: Any, start: Any) -> Any:

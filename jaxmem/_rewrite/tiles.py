@@ -116,7 +116,7 @@ def run(
             with as_a_rerun(node in tiled.again):
                 if value in sums:
                     form = substitute and substitute(node)
-                    made = tile_sums.term(sums[value], arrays, form or bind)
+                    made = tile_sums.term(sums[value], arrays, form or bind, tile.start)
                 else:
                     made = tile.run(node, arrays)
             scope[value] = barrier(made) if value in compared else made

@@ -70,6 +70,40 @@ def bucketed(q, k, v, table, documents):
     return attend(scores(q, k) + table.T[buckets].transpose(2, 0, 1), v)
 
 
+def one_hot_buckets(q, k, v, table, documents):
+    buckets = jax.nn.one_hot(jnp.abs(distances(q)) % BUCKETS, BUCKETS, dtype=q.dtype)
+    return attend(scores(q, k) + jnp.einsum("qkr,hr->hqk", buckets, table), v)
+
+
+def by_distance(q, k, v, table, documents):
+    places = v[:, :, 0, :3]
+    return attend(scores(q, k) - ((places[:, :, None] - places[:, None]) ** 2).sum(-1)[:, None], v)
+
+
+def softmax_by_hand(q, k, v, table, documents):
+    logits = jnp.where(distances(q) >= 0, scores(q, k), LOW)
+    shares = jnp.exp(logits - logits.max(-1, keepdims=True))
+    return mixed(shares / shares.sum(-1, keepdims=True), v)
+
+
+def clipped(q, k, v, table, documents):
+    return attend(jnp.clip(scores(q, k), -1, 1), v)
+
+
+def without_nans(q, k, v, table, documents):
+    return mixed(jnp.nan_to_num(jax.nn.softmax(scores(q, k))), v)
+
+
+def pointwise(q, k, v, table, documents):
+    return mixed(jax.nn.gelu(scores(q, k), approximate=False) / q.shape[1], v)
+
+
+def stick_breaking(q, k, v, table, documents):
+    logits, mask = scores(q, k), distances(q) >= 0
+    left = jax.lax.cumsum(-jax.nn.softplus(logits) * mask, 3, reverse=True)
+    return mixed(jnp.exp(logits + left) * mask, v)
+
+
 def heated(q, k, v, table, documents):
     return attend(scores(q, k) * jnp.exp(table.mean()), v)
 
@@ -93,6 +127,12 @@ def retention(q, k, v, table, documents):
 def differential(q, k, v, table, documents):
     first, second = (jax.nn.softmax(scores(x, k)) for x in (q, jnp.flip(q, -1)))
     return mixed(first - table.mean() * second, v)
+
+
+def paired_heads(q, k, v, table, documents):
+    """As `differential`, from the halves of one array."""
+    shares = jax.nn.softmax(scores(q, k)).reshape(len(q), -1, 2, q.shape[1], q.shape[1])
+    return mixed(shares[:, :, 0] - shares[:, :, 1] / 2, v.reshape(*v.shape[:2], -1, 2 * v.shape[3]))
 
 
 def talking(q, k, v, table, documents):
@@ -158,6 +198,7 @@ def mask_of(documents):
 LINEAR = (
     *(causal, added_mask, packed, windowed, alibi, heated, with_sinks, forgetting, retention),
     *(differential, talking, grouped, padded, in_flax, in_equinox, one_head, given_mask),
+    *(clipped, without_nans, pointwise, stick_breaking, paired_heads),
 )
 BY_HEAD = tied, shifted
 

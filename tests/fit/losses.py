@@ -99,7 +99,11 @@ def preference(logits, labels):
     return -jax.nn.log_sigmoid(chosen - rejected).mean()
 
 
-TWO_PASSES = perplexity, preference
+def tied_between_passes(logits, labels):
+    return jnp.exp(with_a_live_maximum(logits, labels))
+
+
+TWO_PASSES = perplexity, preference, tied_between_passes
 
 
 def both_ways(logits, labels):
@@ -111,11 +115,7 @@ def over_all(logits, labels):
     return picked(jnp.exp(logits) / jnp.exp(logits).sum(), labels).sum()
 
 
-def tied_between_passes(logits, labels):
-    return jnp.exp(with_a_live_maximum(logits, labels))
-
-
-WHOLE = both_ways, over_all, tied_between_passes
+WHOLE = both_ways, over_all
 
 
 def random_loss(seed):

@@ -93,7 +93,7 @@ def test_a_cotangent_that_needs_other_rows_makes_the_logits_again(loss, small_ti
 
 
 @pytest.mark.parametrize("loss", slow_but([losses.over_all], losses.WHOLE))
-def test_logits_stay_whole_if_a_tile_needs_the_others_or_could_lose_a_tie(loss, small_tiles):
+def test_logits_stay_whole_if_a_tile_needs_the_others(loss, small_tiles):
     check(jax.value_and_grad(model(loss)), *inputs(), is_tiled=False)
 
 
@@ -345,6 +345,18 @@ def test_a_plan_has_tiles_of_logits_if_it_was_stored_with_them(edition):
     fitted = jaxmem.fit(squashed, policy=policies.RECOMPUTE_ALL, plan=plan)
     assert has_whole_logits(fitted, *args, elements=2048 * 1024) == (edition == 22)
     assert_close(fitted(*args), jax.jit(squashed)(*args))
+
+
+def test_a_gate_that_is_sliced_from_one_matmul_is_not_taken_for_logits(small_tiles):
+    def loss(weights, x, labels):
+        both = x @ weights["head"][:, :16]
+        gated = jnp.tanh(both[..., :8]) * both[..., 8:]
+        return model()(weights, gated @ weights["head"].T[:8], labels)
+
+    args = inputs()
+    plan = jaxmem.fit(jax.grad(loss), "min", offload=False).plan(*args)
+    (line,) = re.findall(r"In \d+ tiles.*", str(plan))
+    assert "logits_of" in line
 
 
 @pytest.mark.slow

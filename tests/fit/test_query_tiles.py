@@ -5,6 +5,7 @@ import re
 
 import jax
 import jax.numpy as jnp
+import optax
 import pytest
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
@@ -95,10 +96,17 @@ def test_where_the_queries_cannot_be_cut_the_heads_are(attention, small_tiles):
     assert tiles_of(check(jax.grad(loss_with(attention)), *args), *args) == [4]
 
 
-@pytest.mark.slow
-def test_a_learned_bias_gets_its_gradient(small_tiles):
-    args = inputs(batch=4)
-    assert tiles_of(check(jax.grad(loss_with(attentions.bucketed)), *args), *args)[0] > 4
+def test_a_gradients_norm_leaves_the_tiles_of_a_learned_temperature(small_tiles):
+    optimizer = optax.chain(optax.clip_by_global_norm(1), optax.adamw(1e-3))
+
+    def step(params, state, x, documents):
+        grads = jax.grad(loss_with(attentions.heated))(params, x, documents)
+        return optimizer.update(grads, state, params)
+
+    params, *batch = inputs(layers=1)
+    params["others"] = [normal(3, 2)] * 48  # With their updates, they are more than a region holds.
+    args = params, optimizer.init(params), *batch
+    assert not has_a_square(jaxmem.fit(step, "min", offload=False), *args)
 
 
 @pytest.mark.slow

@@ -112,9 +112,11 @@ def by_example(scores):
         (lambda s: s - s.mean((0, 1, 2)), False),
         (lambda s: s * s.transpose(1, 0, 2, 3), True),
         (lambda s: s * s.transpose(1, 0, 3, 2), False),
-        (lambda s: s / s.max(-1, keepdims=True), False),
+        (lambda s: s / s.max(-1, keepdims=True), True),
+        (lambda s: s / s.max(), False),
         (lambda s: s * jnp.round(s), False),
-        (lambda s: jnp.cumsum(s, -1), False),
+        (lambda s: jnp.cumsum(s, -1), True),
+        (lambda s: jnp.cumsum(s, 0)[:, ::-1, ::-1] / 4, False),
     ],
 )
 def test_tiles_go_along_an_axis_that_no_op_mixes(change, is_tiled, small_tiles):
