@@ -81,13 +81,14 @@ def _around_the_seed(region: Region, wiring: Wiring) -> set[Node]:
         for value in node.outputs if axes.is_known(node, region.edition) else ():
             if region.is_wide(value):
                 near += wiring.readers[value]
-            elif node.name != "dot_general" and not _is_a_dead_end(value, region):
+            elif not _is_a_dead_end(node, value, region):
                 near += (n for n in wiring.readers[value] if primitives.kind(n) < Kind.HEAVY)
         waiting += (new := [other for other in dict.fromkeys(near) if other not in found])
         found.update(new)
     return found
 
 
-def _is_a_dead_end(value: Value, region: Region) -> bool:
-    """No tile has its own part of a scalar, and a gradients' norm leads to the whole optimizer."""
-    return region.edition >= editions.BIASES and value.aval.size == 1
+def _is_a_dead_end(node: Node, narrow: Value, region: Region) -> bool:
+    """A scalar or a table's gradient is a sum over all tiles, and may lead into the optimizer."""
+    is_total = narrow.aval.size == 1 or primitives.is_scatter(node)
+    return node.name == "dot_general" or (is_total and region.edition >= editions.BIASES)
