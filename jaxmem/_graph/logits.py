@@ -4,6 +4,7 @@ A hidden layer is no such region, since a weight narrows it again in the same pa
 """
 
 import dataclasses
+import itertools
 from collections.abc import Iterator, Sequence
 
 from jaxmem._graph import axes, borrowing, primitives, regions
@@ -20,6 +21,7 @@ def find(program: Program, least_bytes: int, edition: int) -> Iterator[Region]:
         return
     wiring, seen = Wiring(program), set[Node]()
     edition = max(edition, editions.QUERIES)  # Logits had sums before scores did.
+    ways = [borrowing.of_wide_arrays] + [borrowing.with_masks] * (edition >= editions.GRAMS)
     for seed in (seed for seed in seeds if seed not in seen):
         wide = Region(seed, {seed}, set(), edition, on_logits=True)
         is_closed = _add_wide_ops(wide, wiring)
@@ -28,7 +30,9 @@ def find(program: Program, least_bytes: int, edition: int) -> Iterator[Region]:
             places = [wiring.position[node] for node in wide.own]
             stretch = program.nodes[min(places) : max(places) + 1]
             passes = [[n for n in stretch if n.level == at] for at in {n.level for n in wide.own}]
-            yield from filter(None, (_completed(wide, way, wiring) for way in ([stretch], passes)))
+            completed = (_completed(wide, way, wiring) for way in ([stretch], passes))
+            for region, way in itertools.product(filter(None, completed), ways):
+                yield dataclasses.replace(region, borrowed=way(region, wiring))
 
 
 def _is_seed(node: Node, least_bytes: int) -> bool:
@@ -75,8 +79,7 @@ def _completed(wide: Region, parts: Sequence[Sequence[Node]], wiring: Wiring) ->
         return None
     if not all(_can_hold(wide, node) for node in between):
         return None
-    region = dataclasses.replace(wide, own=wide.own | between)
-    return dataclasses.replace(region, borrowed=borrowing.of_wide_arrays(region, wiring))
+    return dataclasses.replace(wide, own=wide.own | between)
 
 
 def _between(own: set[Node], nodes: Sequence[Node]) -> Iterator[Node]:

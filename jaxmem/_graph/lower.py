@@ -33,10 +33,10 @@ from jaxmem._graph import (
 )
 from jaxmem._graph.bodies import Role, passed_in, roles
 from jaxmem._graph.collectives import Collectives
+from jaxmem._graph.folding import Tiled
 from jaxmem._graph.kernels import Kernel, Kernels
 from jaxmem._graph.program import Joined, Joint, Node, Program, Value
 from jaxmem._graph.reruns import Reruns
-from jaxmem._graph.tiles import Tiled
 from jaxmem._planner import editions
 from jaxmem._planner.graph import Form, Graph, Kind, Nest, Op, Pair, Tiling
 from jaxmem._rules import Action

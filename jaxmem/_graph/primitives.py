@@ -14,7 +14,7 @@ def names(text: str) -> frozenset[str]:
 
 VIEWS = names(
     "broadcast_in_dim reshape squeeze expand_dims transpose iota stop_gradient pvary pcast "
-    "random_wrap random_unwrap"
+    "random_wrap random_unwrap own_view"
 )
 """They take neither time nor memory, so each reader makes its own."""
 

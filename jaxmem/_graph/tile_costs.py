@@ -6,9 +6,9 @@ from collections.abc import Callable, Set
 
 from jaxmem._graph import tile_sums
 from jaxmem._graph.costs import Rates
+from jaxmem._graph.folding import Tiled
 from jaxmem._graph.program import Node, Program, Value
-from jaxmem._graph.tiles import Tiled
-from jaxmem._planner import schedule, timeline
+from jaxmem._planner import editions, schedule, timeline
 from jaxmem._planner.graph import Graph, Kind, Op, Tiling
 
 _Lower = Callable[[Program, dict[Node, int]], Graph]
@@ -36,10 +36,10 @@ def priced(op: Op, tiled: Tiled, lower: _Lower, rates: Rates) -> Op:
     whole = int(measured.nbytes.max())
     if graph.fuses_freely and tiled.kind == Tiling.LOGITS and not tiled.again:
         whole = min(whole, _fused_bytes(tiled, lower))
-    if graph.on_cpu and tiled.kind != Tiling.LOGITS and tiled.sums and tiled.again:
-        (scores,) = tiled.seed.outputs
-        whole = max(whole, _CPU_TILES * scores.nbytes if 1 in scores.shape else 0)
-        copies += sum(value.nbytes for value in _shared_operands(tiled))
+    if graph.on_cpu and tiled.kind != Tiling.LOGITS and tiled.again:
+        if _has_a_unit_axis(tiled, graph.edition):
+            whole = max(whole, _CPU_TILES * tiled.seed.outputs[0].nbytes)
+        copies += sum(value.nbytes for value in _shared_operands(tiled)) if tiled.sums else 0
     # The sums' results are written last, where the tiles were.
     tile = max(whole // tiled.cut.count - sum(value.nbytes for value in tiled.sums), 0)
     return dataclasses.replace(
@@ -50,6 +50,14 @@ def priced(op: Op, tiled: Tiled, lower: _Lower, rates: Rates) -> Op:
         workspace=op.workspace + tile + running + copies,
         repeatable=op.repeatable and tiled.kind != Tiling.LOGITS,  # Those may hold an `argmax`.
     )
+
+
+def _has_a_unit_axis(tiled: Tiled, edition: int) -> bool:
+    """Whether a tile of its scores has."""
+    (scores,), cut = tiled.seed.outputs, tiled.cut
+    if edition < editions.UNIT_TILES:
+        return bool(tiled.sums) and 1 in scores.shape
+    return 1 in scores.shape or scores.shape[cut.axis[scores]] * cut.size == cut.units
 
 
 def _shared_operands(tiled: Tiled) -> list[Value]:

@@ -139,5 +139,9 @@ TILED_TIES = 27
 """Tiles hold any elementwise op, and make ties again. It goes by the edition of the program."""
 BIASES = 27
 """Fine tiles make a learned bias and its gradient. It goes by the edition of the program."""
+GRAMS = 27
+"""`_graph/grams.py`. It goes by the edition of the program."""
+UNIT_TILES = 27
+"""On a CPU, a tile of one example or head takes more memory, as one of a batch of one does."""
 
 FIRST, LATEST = 1, 27

@@ -4,8 +4,8 @@ import collections
 import itertools
 from collections.abc import Iterator
 
+from jaxmem._graph.folding import Tiled
 from jaxmem._graph.program import Program, Value
-from jaxmem._graph.tiles import Tiled
 from jaxmem._planner.plans import GraphPlan, NestPlan, PairPlan
 from jaxmem._report.names import source_line
 from jaxmem._report.plan import Buffer, Curve, Transfer

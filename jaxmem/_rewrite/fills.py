@@ -12,8 +12,8 @@ import numpy as np
 
 from jaxmem._graph import primitives, purity
 from jaxmem._graph.bodies import Role, roles
+from jaxmem._graph.folding import Tiled
 from jaxmem._graph.program import Node, Value
-from jaxmem._graph.tiles import Tiled
 from jaxmem._planner import editions
 from jaxmem._planner.graph import Graph, Kind, Step
 from jaxmem._rewrite import sigmoids

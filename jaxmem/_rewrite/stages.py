@@ -8,8 +8,8 @@ from typing import Any
 
 import jax
 
+from jaxmem._graph.folding import Tiled
 from jaxmem._graph.program import Node, Value
-from jaxmem._graph.tiles import Tiled
 from jaxmem._planner.graph import Form, Step
 from jaxmem._planner.offload import Copy
 from jaxmem._planner.plans import GraphPlan, NestPlan, PairPlan

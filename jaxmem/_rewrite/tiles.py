@@ -8,9 +8,9 @@ import jax
 import numpy as np
 
 from jaxmem._graph import comparisons, draws, noise
+from jaxmem._graph.folding import Tiled
 from jaxmem._graph.program import Node, Value
 from jaxmem._graph.tile_cuts import Cut
-from jaxmem._graph.tiles import Tiled
 from jaxmem._rewrite import matrices, stacks, substitutes, tile_sums
 from jaxmem._rewrite.replay import Scope, as_a_rerun, as_written, bind
 from jaxmem._rewrite.substitutes import Substitute

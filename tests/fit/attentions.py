@@ -198,9 +198,8 @@ def mask_of(documents):
 LINEAR = (
     *(causal, added_mask, packed, windowed, alibi, heated, with_sinks, forgetting, retention),
     *(differential, talking, grouped, padded, in_flax, in_equinox, one_head, given_mask),
-    *(clipped, without_nans, pointwise, stick_breaking, paired_heads),
+    *(clipped, without_nans, pointwise, stick_breaking, paired_heads, tied),
 )
-BY_HEAD = tied, shifted
 
 
 def loss_with(attention, *, scanned=False, wrap=lambda block: block):

@@ -90,10 +90,9 @@ def test_a_mask_of_two_arrays_stays_outside(small_masks):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("attention", attentions.BY_HEAD)
-def test_where_the_queries_cannot_be_cut_the_heads_are(attention, small_tiles):
+def test_where_the_queries_cannot_be_cut_the_heads_are(small_tiles):
     args = inputs(heads=4, layers=1)
-    assert tiles_of(check(jax.grad(loss_with(attention)), *args), *args) == [4]
+    assert tiles_of(check(jax.grad(loss_with(attentions.shifted)), *args), *args) == [4]
 
 
 def test_a_gradients_norm_leaves_the_tiles_of_a_learned_temperature(small_tiles):

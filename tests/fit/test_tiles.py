@@ -66,6 +66,13 @@ def test_a_step_fits_in_less_than_one_layers_scores(form):
     assert plan._details.flops == pytest.approx(flops)
 
 
+@pytest.mark.slow
+def test_the_estimate_holds_for_tiles_of_one_example():
+    args = normal(0, 3, 128, 128) / 12, normal(1, 4, 512, 128)
+    details = jaxmem.fit(jax.grad(unrolled(attention)), "min", offload=False).plan(*args)._details
+    assert details.after.temporaries == pytest.approx(details.estimated_temporaries, rel=0.2)
+
+
 def test_a_budget_with_room_for_the_scores_keeps_them_whole(small_tiles):
     step, args = jax.grad(unrolled(attention)), inputs()
     plain = jax.jit(step)
