@@ -2,7 +2,7 @@
 
 Tiles cost time, and need far less memory. So they win at low budgets, and where XLA needs more for
 the whole arrays than the estimate had it. Those of logits usually cost little. A further graph has
-fine tiles of scores, which are smaller on a GPU, and make dropout's mask on any device.
+fine tiles of scores, which are smaller on a GPU, and make dropout's mask and a learned bias.
 """
 
 import dataclasses

@@ -112,7 +112,7 @@ PULLBACKS = 20
 COLLECTIVES = 21
 """`_graph/collectives.py`. It goes by the edition of the program."""
 TILES = 22
-"""`_graph/tiles.py`, where the plan says so. It goes by the edition of the program."""
+"""`_graph/folding.py`, where the plan says so. It goes by the edition of the program."""
 MAPPED_MASKS = 22
 """`_graph/masks.py` looks through several broadcasts. It goes by the edition of the program."""
 LOGITS = 23

@@ -19,7 +19,7 @@ class Tiling(enum.Flag):
     NONE = 0
     SCORES = enum.auto()
     FINE_SCORES = enum.auto()
-    """In the place of `SCORES`: smaller tiles, whose sums take more time. They draw dropout."""
+    """In the place of `SCORES`: smaller tiles, which take more time. They make dropout and biases."""
     LOGITS = enum.auto()
 
 
