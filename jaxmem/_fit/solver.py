@@ -58,6 +58,8 @@ class Solver:
     program_edition: int = editions.LATEST
     """Apart from `edition`, since a new plan may go by the first edition's estimate."""
     tiling: Tiling = Tiling.NONE
+    prefers_tiles: bool | None = None
+    """None leaves it to the estimate."""
     say: Callable[[str], None] = lambda text: None
 
     def __post_init__(self) -> None:

@@ -29,6 +29,10 @@ def within(whole: Solver, budget: int) -> Executable:
     solvers = [whole] if whole.needs_no_plan(budget) else _solvers(whole)
     if len(solvers) == 1:
         return whole.within(budget)
+    if whole.prefers_tiles is not None:
+        for solver in solvers[::-1] if whole.prefers_tiles else solvers:
+            if found := solver.briefly(budget):
+                return found
     for at, solver in enumerate(solvers[:-1]):
         rivals, seconds = solvers[at + 1 :], solver.first_seconds(budget)
         # The first test needs no search.

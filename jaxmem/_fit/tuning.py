@@ -8,6 +8,9 @@ from typing import Any
 from jaxmem._fit.call import Call
 from jaxmem._fit.planned import Outcome, Planned
 from jaxmem._fit.solver import UNLIMITED, Solver
+from jaxmem._graph import tiles
+from jaxmem._planner import editions
+from jaxmem._planner.graph import Tiling
 from jaxmem.autotune._tuner import Offer, Search, Unfit
 
 _FIRST = "first choice"
@@ -26,6 +29,10 @@ def _link(speed: float = 1, lead: float = 1) -> Variant:
 
 
 def _variants(planned: Planned) -> Iterator[tuple[str, Variant]]:
+    program, platform = planned.problem.structure(), planned.problem.devices[0].platform
+    if any(tiles.may_apply(program, platform, kind, editions.LATEST) for kind in Tiling):
+        yield "most tiles", functools.partial(dataclasses.replace, prefers_tiles=True)
+        yield "fewest tiles", functools.partial(dataclasses.replace, prefers_tiles=False)
     if not planned.request.offload:
         return
     if planned.request.recompute:
@@ -35,7 +42,7 @@ def _variants(planned: Planned) -> Iterator[tuple[str, Variant]]:
         yield "most offload", _link(speed=1e4, lead=1e4)
     yield "fetch earlier", _link(lead=4)
     yield "fetch later", _link(lead=1 / 4)
-    if planned.problem.devices[0].platform != "cpu":
+    if platform != "cpu":
         yield "device_put route", functools.partial(dataclasses.replace, prefers_engine=False)
 
 
@@ -83,7 +90,8 @@ def _shape(outcome: Outcome) -> Any:
             else [of(body) for body in p.bodies]
             for p in plan.inner_plans()
         ]
-        return plan.schedule.stages, plan.is_loose, plan.is_joined, copies, inner
+        order = plan.schedule.stages, plan.is_loose, plan.is_joined
+        return plan.schedule.graph.tiling, order, copies, inner
 
     executable = outcome.executable
     return executable.plan and of(executable.plan), bool(executable.engine_bytes)

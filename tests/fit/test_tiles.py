@@ -15,12 +15,12 @@ from jax.sharding import PartitionSpec as P
 import jaxmem
 from benchmarks import measure
 from benchmarks.h100 import on_h100
-from jaxmem import policies
+from jaxmem import autotune, policies
 from tests import sharded
 from tests.fit.test_attention import softmaxes, softmaxes_inputs
 from tests.fit.test_h100 import assert_no_worse_than_a_checkpoint
 from tests.fit.test_stored_plans import FIXTURES
-from tests.support import assert_close, normal, scanned, temporaries, unrolled
+from tests.support import assert_close, normal, peak, scanned, temporaries, unrolled
 
 BATCH, HEADS, LENGTH, WIDTH = 4, 4, 64, 16
 SCORES = BATCH, HEADS, LENGTH, LENGTH
@@ -78,6 +78,17 @@ def test_a_budget_with_room_for_the_scores_keeps_them_whole(small_tiles):
     plain = jax.jit(step)
     fitted = jaxmem.fit(step, measure.peak_bytes(plain, *args) - 1, offload=False)
     assert fitted.plan(*args).recomputed_bytes and has_whole_scores(fitted, *args)
+
+
+def test_tuning_times_tiles_against_whole_scores(small_tiles):
+    step, args = jax.grad(unrolled(attention)), inputs()
+    budget, tuning = peak(jax.jit(step), *args) - 1, autotune.Config(tuning_range=(0, 3))
+    fitted = jaxmem.fit(step, budget, offload=False, tuning=tuning)
+    for _ in range(4):
+        assert_close(fitted(*args), jax.jit(step)(*args))
+    (search,) = fitted.tuning_status().searches
+    assert [*search.seconds] == ["first choice", "most tiles"] and "fewest tiles" in search.dropped
+    assert has_whole_scores(fitted, *args) == (search.winner == "first choice")
 
 
 @pytest.mark.slow
