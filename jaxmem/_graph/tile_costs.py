@@ -53,7 +53,7 @@ def priced(op: Op, tiled: Tiled, lower: _Lower, rates: Rates) -> Op:
 
 
 def _has_a_unit_axis(tiled: Tiled, edition: int) -> bool:
-    """Whether a tile of its scores has."""
+    """In a tile of its scores."""
     (scores,), cut = tiled.seed.outputs, tiled.cut
     if edition < editions.UNIT_TILES:
         return bool(tiled.sums) and 1 in scores.shape

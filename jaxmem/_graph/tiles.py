@@ -3,15 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator
 
-from jaxmem._graph import (
-    aliases,
-    biases,
-    grams,
-    logits,
-    lookups,
-    scores,
-    tile_cuts,
-)
+from jaxmem._graph import aliases, biases, grams, logits, lookups, scores, tile_cuts
 from jaxmem._graph.folding import Folding, Tiled
 from jaxmem._graph.program import Node, Program, Value
 from jaxmem._graph.regions import Region
@@ -39,7 +31,7 @@ def may_apply(program: Program, platform: str, kind: Tiling, edition: int) -> bo
     found = _at_any_depth(program, platform, kind, edition)
     if kind != Tiling.FINE_SCORES:
         return any(found)
-    if edition >= editions.BIASES and has_shared_biases(program, platform):
+    if edition >= editions.BIASES and _has_shared_biases(program, platform):
         return True
     return any(r.has_draws or r.is_broad or _has_finer_tiles(r, platform) for r in found)
 
@@ -50,7 +42,7 @@ def _at_any_depth(program: Program, platform: str, kind: Tiling, edition: int) -
     return (region for part, _ in parts for region in _find(part, least, kind, edition))
 
 
-def has_shared_biases(program: Program, platform: str) -> bool:
+def _has_shared_biases(program: Program, platform: str) -> bool:
     return any(biases.is_any_shared(part, least_bytes(platform)) for part in program.walk())
 
 

@@ -19,7 +19,7 @@ class Tiling(enum.Flag):
     NONE = 0
     SCORES = enum.auto()
     FINE_SCORES = enum.auto()
-    """In the place of `SCORES`: smaller tiles, which take more time. They make dropout and biases."""
+    """In the place of `SCORES`: smaller and slower tiles, which make dropout and biases too."""
     LOGITS = enum.auto()
 
 
