@@ -204,7 +204,7 @@ def twice(x, w):
     [
         (scanned(attention), 16),
         (scanned(twice), 9),
-        pytest.param(unrolled(twice), 5, marks=pytest.mark.slow),
+        pytest.param(unrolled(twice), 8, marks=pytest.mark.slow),
     ],
 )
 def test_a_chunks_first_run_has_tiles_too(loss, layers, small_tiles):
